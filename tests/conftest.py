@@ -1,0 +1,27 @@
+import os
+import threading
+from unittest import mock
+
+import pytest
+from loopback import ModelServer
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """Keep the developer's own keys, .env and database away from every test but the live one."""
+    if request.node.path.name == "test_live.py":
+        yield
+        return
+    monkeypatch.chdir(tmp_path)
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OPENAI_", "DATABASE_URL"))}
+    with mock.patch.dict(os.environ, kept, clear=True):
+        yield
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.release.set()
+        server.shutdown()

@@ -1,0 +1,58 @@
+"""A server on loopback that speaks enough of OpenAI's protocol for the real client."""
+
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def completion(text):
+    message = {"role": "assistant", "content": text}
+    choice = {"index": 0, "finish_reason": "stop", "message": message}
+    return 200, {"id": "c", "model": "another-name", "choices": [choice]}
+
+
+def recall(request):
+    said = " ".join(message["content"] for message in request["messages"])
+    colors = re.findall(r"color is (\w+)", said)
+    return completion(f"It is {colors[-1]}." if colors else "No idea.")
+
+
+class ModelServer(ThreadingHTTPServer):
+    """Set `answer` to a function from a request to (status, JSON or raw text)."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.answer = recall
+        self.requests, self.authorizations = [], []
+        self.holding, self.release = threading.Event(), threading.Event()
+
+    def hold(self, request):
+        """An answer that stays silent until `release` is set."""
+        self.holding.set()
+        self.release.wait(60)
+        return recall(request)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        self.server.authorizations.append(self.headers["Authorization"])
+        status, body = self.server.answer(request)
+        raw = isinstance(body, str)
+        data = (body if raw else json.dumps(body)).encode()
+        with suppress(ConnectionError):  # Some tests kill the client.
+            self.send_response(status)
+            self.send_header("Content-Type", "text/html" if raw else "application/json")
+            self.send_header("Content-Length", str(len(data)))
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(data)
+
+    def log_message(self, *args):
+        pass

@@ -1,0 +1,135 @@
+"""Agents, models and processes that several test files use."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
+from autogen_agentchat.base import Response
+from autogen_agentchat.messages import TextMessage
+from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core import FunctionCall
+from autogen_core.models import CreateResult, RequestUsage
+from autogen_ext.models.replay import ReplayChatCompletionClient
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+SCRIPT = ROOT / "state_persistence.py"
+ABILITIES = dict.fromkeys(["vision", "function_calling", "json_output", "structured_output"], True)
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+
+def result(content, thought=None):
+    usage = RequestUsage(prompt_tokens=1, completion_tokens=1)
+    return CreateResult(
+        finish_reason="stop", content=content, thought=thought, usage=usage, cached=False
+    )
+
+
+class FakeModel(ReplayChatCompletionClient):
+    """Derives each reply from the request, so one wrong message changes all that follows."""
+
+    def __init__(self):
+        super().__init__([], model_info={**ABILITIES, "family": "unknown"})
+        self.requests = []
+
+    async def create(self, messages, *, tools=(), json_output=None, **_):
+        names = [tool["name"] if isinstance(tool, dict) else tool.name for tool in tools]
+        request = {"messages": [message.model_dump() for message in messages], "tools": names}
+        self.requests.append(request)
+        dice = random.Random(json.dumps(request))
+        word = f"w{dice.getrandbits(32):x} é✓"
+        thought = dice.choice([None, f"thinking {word}"])
+        if roles := re.search(r"next role from \[(.*?)\]", str(messages[0].content)):
+            return result(dice.choice(re.findall(r"\w+", roles[1])))
+        if names and dice.random() < 0.6:
+            plain = [name for name in names if not name.startswith("transfer_")]
+            chosen = [dice.choice(names), *plain * dice.randint(0, 2)]  # One handoff at most.
+            arguments = {name: json.dumps({"city": word}) for name in plain}
+            calls = [
+                FunctionCall(f"call_{dice.getrandbits(32):x}", arguments.get(name, "{}"), name)
+                for name in chosen
+            ]
+            return result(calls, thought)
+        return result(json_output(text=word).model_dump_json() if json_output else word, thought)
+
+    async def create_stream(self, messages, **options):
+        yield "chunk"
+        yield await self.create(messages, **options)
+
+
+async def weather(city: str) -> str:
+    """Tell the weather."""
+    return f"Sunny in {city}"
+
+
+def agent(name="assistant", model=None, **options):
+    options.setdefault("system_message", f"You are {name}.")
+    return AssistantAgent(name, model or FakeModel(), **options)
+
+
+def team(names=("writer", "critic"), model=None, max_turns=3, **options):
+    members = [agent(name, model) if isinstance(name, str) else name for name in names]
+    return RoundRobinGroupChat(members, max_turns=max_turns, **options)
+
+
+async def talked(target, task="Hello."):
+    await target.run(task=task)
+    return target
+
+
+async def user_texts(target):
+    return [m.content for m in await target.model_context.get_messages() if m.type == "UserMessage"]
+
+
+class Notebook(BaseChatAgent):
+    """A custom agent whose state is whatever it is given."""
+
+    produced_message_types = (TextMessage,)
+
+    def __init__(self, name="notebook", notes=None):
+        super().__init__(name, "Keeps notes.")
+        self.state = {"notes": notes}
+
+    async def on_messages(self, messages, cancellation_token):
+        return Response(chat_message=TextMessage(source=self.name, content="Noted."))
+
+    async def on_reset(self, cancellation_token):
+        pass
+
+    async def save_state(self):
+        return self.state
+
+    async def load_state(self, state):
+        self.state.clear()  # Changes itself before it fails, as careless code does.
+        self.state.update(notes=state["notes"])
+
+
+def start(*args, **env):
+    """Start Python in the current folder, able to import the project and this file."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        env={**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8", **env},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+    )
+
+
+def finish(process, timeout=120):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*args, **env):
+    return finish(start(*args, **env))

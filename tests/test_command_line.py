@@ -1,0 +1,157 @@
+"""The demo and --session, as real processes and with the real OpenAI client."""
+
+import json
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from loopback import completion
+from support import ROOT, SCRIPT, finish, posix_only, run, start
+
+import state_persistence
+from state_persistence import ask, build_agent, choose_model, explain
+
+KEY = "sk-test-0123456789"
+
+
+def test_the_script_copied_alone_recalls_the_color_with_no_key():
+    shutil.copy(SCRIPT, "alone.py")
+    shutil.copy(ROOT / ".env.example", ".env")
+    done = run("alone.py", "--color", "burnt sienna", PYTHONPATH="")
+
+    assert (done.returncode, done.stderr) == (0, "")
+    notice, first, state, second, control = done.stdout.split("\n--- ")
+    assert "stand-in" in notice
+    assert first.startswith("First Interaction: Establishing a preference ---")
+    assert state.startswith("Saved state of assistant ---")
+    assert json.loads(state.partition("\n")[2])["type"] == "AssistantAgentState"
+    assert second.startswith("Second Interaction: Resuming conversation with restored state ---")
+    assert "assistant: Your favorite color is burnt sienna." in second
+    assert control.startswith("Control") and "assistant: I do not know." in control
+    assert control.splitlines()[-1].startswith("PASS")
+
+
+@pytest.mark.parametrize(
+    ("reply", "code", "verdict"),
+    [("I remembered nothing.", 1, "FAIL"), ("Red!", 0, "may be guessing. Try another --color")],
+)
+def test_the_verdict_follows_the_replies(server, reply, code, verdict):
+    server.answer = lambda request: completion(reply)
+    done = run(SCRIPT, "--color", "red", OPENAI_BASE_URL=server.url)
+    assert (done.returncode, done.stderr) == (code, "")
+    assert verdict in done.stdout.splitlines()[-1]
+
+
+def test_a_second_process_recalls_the_first_after_the_prompt_was_edited(server):
+    env = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
+    run(SCRIPT, "--session", "chat.json", "My favorite color is teal.", **env)
+    edited = SCRIPT.read_text(encoding="utf-8").replace("Be brief.", "Be kind.")
+    Path("edited.py").write_text(edited, encoding="utf-8")
+    done = run("edited.py", "--session", "chat.json", "Which?", **env)
+
+    assert (done.stdout, done.stderr) == ("It is teal.\n", "")
+    assert "Be kind." in server.requests[-1]["messages"][0]["content"]
+    assert KEY.encode() not in Path("chat.json").read_bytes()
+
+
+def test_a_session_never_falls_back_to_the_stand_in():
+    done = run(SCRIPT, "--session", "chat.json", "Hi")
+    assert done.returncode == 1 and "--offline" in done.stderr
+    assert not Path("chat.json").exists()
+
+
+def test_a_terminal_without_unicode_still_gets_the_reply():
+    message = "My favorite color is 青."
+    done = run(SCRIPT, "--offline", "--session", "chat.json", message, PYTHONIOENCODING="ascii")
+    assert done.stdout.splitlines()[-1] == r"Your favorite color is \u9752."
+
+
+@pytest.mark.parametrize("args", [["Hi"], ["--session", "chat.json"], ["--color", " "]])
+def test_arguments_that_make_no_sense_get_the_usage(args):
+    done = run(SCRIPT, *args)
+    assert done.returncode == 2 and "usage:" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["", "claude-x", "gemini-x", "Llama-x", "local/model:7b"])
+async def test_any_model_name_goes_to_the_base_url_in_a_windows_env_file(server, name):
+    text = f"OPENAI_BASE_URL={server.url}\r\n\r\nOPENAI_MODEL={name}\r\n"
+    Path(".env").write_bytes(text.encode("utf-8-sig"))
+    await ask(build_agent(choose_model()), "Hi")
+
+    [request] = server.requests
+    assert request["model"] == (name or "gpt-6-luna")
+    assert request.get("reasoning_effort") == (None if name else "none")
+
+
+async def test_the_environment_wins_over_the_env_file(server, monkeypatch):
+    Path(".env").write_text(f"OPENAI_BASE_URL={server.url}\nOPENAI_API_KEY=from-file\n")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    await ask(build_agent(choose_model()), "Hi")
+    assert server.authorizations == [f"Bearer {KEY}"]
+
+
+async def test_offline_ignores_a_configured_model(server, monkeypatch, capsys):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    assert await ask(build_agent(choose_model(offline=True)), "Hi") == "I do not know."
+    assert server.requests == [] and "stand-in" in capsys.readouterr().out
+
+
+def test_an_env_file_in_another_encoding_is_named():
+    Path(".env").write_text("OPENAI_MODEL=x\n", encoding="utf-16")
+    with pytest.raises(SystemExit, match=r"\.env is not UTF-8"):
+        choose_model()
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((401, {"error": {"message": f"Incorrect API key: {KEY}"}}), "Incorrect API key"),
+        ((404, {"error": {"message": "No such model"}}), "No such model"),
+        ((429, {"error": {"message": "You exceeded your quota"}}), "quota"),
+        ((502, "<h1>\nBad gateway\n</h1>"), "502"),
+        ((200, "<html>\nWelcome\n</html>"), "chat completion"),
+        ((200, {"choices": []}), "chat completion"),
+        (completion(""), "empty reply"),
+    ],
+)
+def test_a_failed_model_call_is_one_line_and_saves_nothing(server, answer, cause):
+    server.answer = lambda request: answer
+    done = run(SCRIPT, "--session", "c.json", "Hi", OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY)
+
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and cause in line and KEY not in line + done.stdout
+    assert not Path("c.json").exists()
+
+
+def test_a_server_that_is_down_is_one_line():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = run(SCRIPT, OPENAI_BASE_URL=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "Connection error" in line
+
+
+async def test_a_silent_server_times_out_after_the_retries(server, monkeypatch):
+    server.answer = server.hold
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setattr(state_persistence, "_TIMEOUT_SECONDS", 0.5)
+    with pytest.raises(Exception) as caught:
+        await ask(build_agent(choose_model()), "Hi")
+    assert "timed out" in explain(caught.value)
+    assert len(server.requests) == 3
+
+
+@posix_only
+def test_ctrl_c_is_one_line(server):
+    server.answer = server.hold
+    # A test run in the background inherits an ignored SIGINT, so turn it back on.
+    code = (
+        "import signal as s, state_persistence as p; s.signal(2, s.default_int_handler); p.main()"
+    )
+    process = start("-c", code, OPENAI_BASE_URL=server.url)
+    assert server.holding.wait(60)
+    process.send_signal(signal.SIGINT)
+    done = finish(process)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
