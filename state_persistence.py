@@ -403,7 +403,7 @@ _DEFAULT_MODEL = "gpt-6-luna"
 _TIMEOUT_SECONDS = 60
 
 
-class _StandIn(ReplayChatCompletionClient):
+class StandIn(ReplayChatCompletionClient):
     """A model for runs with no key. It knows only what is in the messages it is sent."""
 
     async def create(self, messages: Collection[LLMMessage], **_: Any) -> CreateResult:
@@ -427,7 +427,7 @@ def choose_model(offline: bool = False, *, required: bool = False) -> ChatComple
         sys.exit("Error: set OPENAI_API_KEY or OPENAI_BASE_URL, or pass --offline.")
     if offline or not (key or url):
         print("Using an offline stand-in, not a real model. See .env.example to set one.")
-        return _StandIn([])
+        return StandIn([])
 
     from autogen_ext.models.openai import OpenAIChatCompletionClient  # Slow, so only when needed.
 

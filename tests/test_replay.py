@@ -1,0 +1,223 @@
+"""Rows from people's own tables, damaged logs and doubts. test_exactness.py has whole logs."""
+
+import re
+
+import pytest
+from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent, UserProxyAgent
+from autogen_agentchat.messages import (
+    TextMessage,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+    ToolCallSummaryMessage,
+)
+from autogen_agentchat.teams import MagenticOneGroupChat, SelectorGroupChat, Swarm
+from autogen_agentchat.tools import AgentTool
+from autogen_core import FunctionCall
+from autogen_core.memory import ListMemory, MemoryContent
+from autogen_core.models import FunctionExecutionResult, RequestUsage
+from autogen_ext.models.replay import ReplayChatCompletionClient
+from support import FakeModel, Notebook, agent, result, talked, team
+
+from recipes.replay import replay
+from state_persistence import StateError
+
+
+def said(*sources):
+    return [{"source": source, "content": f"by {source}"} for source in sources]
+
+
+def calls(source, *ids):
+    content = [FunctionCall(each, "{}", "weather") for each in ids]
+    return ToolCallRequestEvent(source=source, content=content).dump()
+
+
+def results(source, *ids):
+    content = [FunctionExecutionResult(content="Sunny", name="weather", call_id=i) for i in ids]
+    return ToolCallExecutionEvent(source=source, content=content).dump()
+
+
+async def history(target):
+    return [(m.type, m.source, m.content) for m in await target.model_context.get_messages()]
+
+
+async def dumps(target, task="Hello."):
+    return [message.dump() for message in (await target.run(task=task)).messages]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"source": "system", "content": "Ignored."},
+            {"id": 1, "source": "user", "content": "Hi \ud83d", "type": "text", "name": "Chat 1"},
+            {"id": 2, "source": "assistant", "content": "Hello", "type": "TextMessage"},
+        ],
+        [
+            {"role": "system", "content": "Ignored."},
+            {"role": "user", "content": "Hi \ud83d", "name": None, "created_at": "noon"},
+            {"role": "assistant", "content": "Hello", "source": "web"},
+        ],
+    ],
+)
+async def test_plain_rows_give_an_agent_its_own_words_back(rows):
+    await replay(target := agent(model=(model := FakeModel())), iter(rows))
+    assert model.requests == []
+    assert await history(target) == [
+        ("UserMessage", "user", "Hi \ud83d"),
+        ("AssistantMessage", "assistant", "Hello"),
+    ]
+
+
+@pytest.mark.parametrize("openai", [False, True])
+async def test_plain_rows_resume_a_team_like_the_real_thing(openai):
+    def build(model):
+        proxy = UserProxyAgent("user", input_func=lambda _: "Go on.")
+        return team(["writer", proxy, "developer"], model, max_turns=4)
+
+    async def texts_sent(target, model):
+        model.requests.clear()
+        await target.run()
+        return [(m["type"], m["content"]) for m in model.requests[0]["messages"]]
+
+    first, second = build(old := FakeModel()), build(new := FakeModel())
+    rows = [row for row in await dumps(first) if row["type"] == "TextMessage"]
+    if openai:
+        roles = {"writer": "assistant", "developer": "assistant", "user": "user"}
+        rows = [{"role": roles[r["source"]], "name": r["source"], **r} for r in rows]
+    keep = ("role", "name", "content") if openai else ("source", "content")
+    await replay(second, [{key: row[key] for key in keep} for row in rows])
+    assert await texts_sent(second, new) == await texts_sent(first, old)
+
+
+async def test_a_swarm_of_plain_rows_goes_on_with_its_last_speaker():
+    await replay(swarm := Swarm([agent("a"), agent("b")], max_turns=1), said("user", "a", "b"))
+    assert (await swarm.run()).messages[-1].source == "b"
+
+
+async def test_other_speakers_are_users_under_distinct_names_that_the_api_accepts():
+    others = ["Ann Lee", "Ann_Lee", "张三", "李四", "x" * 99, "ann@example.com", "a\n", 42]
+    await replay(target := agent(), said(*others, "assistant"))
+    *users, _ = await history(target)
+    assert all(kind == "UserMessage" for kind, _, _ in users)
+    assert all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name) for _, name, _ in users)
+    assert len({name for _, name, _ in users}) == len(others)
+
+
+async def test_a_log_in_which_no_participant_speaks_warns_of_a_rename():
+    await replay(agent(), said("user", "user"))
+    with pytest.warns(UserWarning, match="renamed"):
+        await replay(agent(), said("user", "old_name"))
+
+
+async def test_a_model_that_speaks_under_an_unknown_name_warns_of_a_rename():
+    stranger = TextMessage(source="judge", content="No.", models_usage=RequestUsage(1, 1))
+    with pytest.warns(UserWarning, match="renamed"):
+        await replay(team(), [*said("user", "writer"), stranger.dump()])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        None,
+        "text",
+        {},
+        {"content": "no speaker"},
+        {"source": "user"},
+        {"source": "user", "content": 7},
+        {"role": "tool", "content": "Sunny", "tool_call_id": "c1"},
+        {"role": "assistant", "content": "which of the two?"},
+        {"type": "UnknownMessage", "source": "user", "content": "x"},
+        {"type": "StructuredMessage[Unlisted]", "source": "user", "content": {}},
+        {"type": "HandoffMessage", "source": "writer", "content": "no target"},
+        results("writer", "never called"),
+    ],
+)
+async def test_a_row_that_cannot_be_used_is_numbered_and_changes_nothing(row):
+    target = team()
+    with pytest.raises(StateError, match=r"^Row 3 cannot be used: [^\n]+$"):
+        await replay(target, [*said("system", "user"), row])
+    assert await target.save_state() == await team().save_state()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: team([team(name="inner"), "boss"]),
+        lambda: team([Notebook()]),
+        lambda: MagenticOneGroupChat([agent()], FakeModel()),
+        lambda: SocietyOfMindAgent("society", team(), FakeModel()),
+    ],
+)
+async def test_a_target_that_a_log_cannot_describe_needs_a_snapshot(make):
+    with pytest.raises(StateError, match="Use a snapshot"):
+        await replay(make(), said("user"))
+
+
+@pytest.mark.parametrize("make", [agent, team])
+async def test_a_target_that_is_not_fresh_is_refused(make):
+    with pytest.raises(StateError, match="already holds a conversation"):
+        await replay(await talked(make()), said("user"))
+
+
+async def test_a_selector_func_or_a_subclass_warns():
+    class Special(AssistantAgent):
+        pass
+
+    chooser = SelectorGroupChat([agent("a"), agent("b")], FakeModel(), selector_func=lambda _: "a")
+    with pytest.warns(UserWarning, match="selector_func"):
+        await replay(chooser, said("user", "a"))
+    with pytest.warns(UserWarning, match="subclass"):
+        await replay(Special("a", FakeModel()), said("user", "a"))
+
+
+async def test_memory_text_comes_back_in_the_history_with_a_warning():
+    notes = ListMemory(memory_contents=[MemoryContent(content="Tea.", mime_type="text/plain")])
+    first, second = agent(memory=[notes]), agent(memory=[ListMemory()])
+    with pytest.warns(UserWarning, match="assistant's memory"):
+        await replay(second, await dumps(first))
+    assert await second.save_state() == await first.save_state()
+
+
+async def test_what_a_tool_streams_stays_out_of_the_history():
+    def build():
+        call = FunctionCall("c1", '{"task": "Help."}', "helper")
+        model = ReplayChatCompletionClient([result([call])], FakeModel().model_info)
+        return agent(model=model, tools=[AgentTool(agent("helper"))])
+
+    first, second = build(), build()
+    with pytest.warns(UserWarning, match="leaves out part of assistant"):
+        await replay(second, await dumps(first))
+    assert await second.save_state() == await first.save_state()
+
+
+async def test_a_summary_without_its_events_is_kept_as_words_with_a_warning():
+    summary = ToolCallSummaryMessage(source="assistant", content="Sunny", tool_calls=[], results=[])
+    with pytest.warns(UserWarning, match="tool events"):
+        await replay(target := agent(), [summary.dump()])
+    assert await history(target) == [("AssistantMessage", "assistant", "Sunny")]
+
+
+async def test_a_call_with_no_result_is_marked_interrupted_also_in_the_middle_of_a_log():
+    rows = [calls("assistant", "c1"), *said("user"), calls("assistant", "c2", "c3")]
+    await replay(target := agent(), [*rows, results("assistant", "c3")])
+
+    _, [first], user, _, [third, second] = (
+        m.content for m in await target.model_context.get_messages()
+    )
+    assert (first.call_id, user, second.call_id, third.content) == ("c1", "by user", "c2", "Sunny")
+    assert first.content == second.content
+    assert "interrupted" in first.content and "unknown" in first.content
+
+
+@pytest.mark.parametrize("make", [team, lambda members, **options: Swarm(members, **options)])
+async def test_the_interrupted_agent_speaks_next(make):
+    target = make([agent("a"), agent("b"), agent("c")], max_turns=1)
+    await replay(target, [*said("user", "a"), calls("b", "c1")])
+    assert (await target.run()).messages[-1].source == "b"
+
+
+async def test_a_selector_chooses_again_after_an_interruption():
+    target = SelectorGroupChat([agent(n) for n in "abc"], model := FakeModel(), max_turns=1)
+    await replay(target, [*said("user", "a"), calls("b", "c1")])
+    await target.run()
+    assert "from ['b', 'c']" in model.requests[0]["messages"][0]["content"]
