@@ -1,0 +1,137 @@
+"""Convert a bare state from AutoGen 0.4.2 or later: python -m recipes.upgrade_state OLD NEW
+
+Each step goes by the state's shape, since every release writes "version": "1.0.0".
+"""
+
+import argparse
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from state_persistence import StateError, run_program
+
+_MAX_BYTES = 256 * 2**20
+_MANAGERS = {
+    "RoundRobinManagerState": "RoundRobinGroupChatManager",
+    "SelectorManagerState": "SelectorGroupChatManager",
+    "SwarmManagerState": "SwarmGroupChatManager",
+    "MagenticOneOrchestratorState": "MagenticOneOrchestrator",
+}
+
+
+def upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy that AutoGen 0.7 loads. A current state comes back equal."""
+    if not isinstance(state, dict) or not state:
+        raise StateError("this is JSON, but not the state of an agent or a team.")
+    try:
+        state = copy.deepcopy(state)
+        _upgrade(state)
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"the state is malformed ({error!r}).") from error
+    return state
+
+
+def _upgrade(state: dict[str, Any]) -> None:
+    match state.get("type"):
+        case "AssistantAgentState":
+            _name_results(state["llm_context"].get("messages", []))
+        case "SocietyOfMindAgentState":
+            _upgrade(state["inner_team_state"])
+        case "TeamState":
+            _rename_members(state)
+            members = state["agent_states"].values()
+            [manager] = [member for member in members if "message_thread" in member]
+            _upgrade_graph(manager)
+            _name_results(manager["message_thread"])
+            _fill_summaries(manager["message_thread"])
+            for member in members:
+                if member is not manager:
+                    _upgrade(member["agent_state"])
+                    _upgrade_buffer(member["message_buffer"], manager["message_thread"])
+
+
+def _rename_members(team: dict[str, Any]) -> None:
+    """Before 0.4.9 the keys were name/team_id, and every manager had the same name."""
+    team.pop("team_id", None)
+    members = {}
+    for key, member in team["agent_states"].items():
+        name = key.partition("/")[0]
+        if name == "group_chat_manager" and "message_thread" in member:
+            name = _MANAGERS[member["type"]]
+        if name not in ("collect_output_messages", "DiGraphStopAgent"):  # Retired helpers.
+            members[name] = member
+    team["agent_states"] = members
+
+
+def _upgrade_graph(manager: dict[str, Any]) -> None:
+    """A GraphFlow once kept one value for each node. It now has one for each group of edges."""
+    if "active_nodes" in manager:
+        raise StateError("a GraphFlow state from before 0.6 does not say which node runs next.")
+    for table in (manager.get("remaining", {}), manager.get("enqueued_any", {})):
+        for node, value in table.items():
+            if not isinstance(value, dict):
+                table[node] = {node: value}
+
+
+def _name_results(messages: list[dict[str, Any]]) -> None:
+    """A tool result now carries the name of its call. Ids can recur, so the latest call counts."""
+    names = {}
+    for message in messages:
+        kind, content = message["type"], message.get("content")
+        if kind in ("AssistantMessage", "ToolCallRequestEvent") and isinstance(content, list):
+            names.update({call["id"]: call["name"] for call in content})
+        elif kind in ("FunctionExecutionResultMessage", "ToolCallExecutionEvent"):
+            for result in message["content"]:
+                result.setdefault("name", names.get(result["call_id"], ""))
+        elif kind == "HandoffMessage":
+            _name_results(message.get("context", []))
+
+
+def _fill_summaries(thread: list[dict[str, Any]]) -> None:
+    """A summary now repeats the calls and the results that came just before it."""
+    latest = {}
+    for message in thread:
+        kind, source = message["type"], message["source"]
+        latest[kind, source] = message.get("content")
+        if kind == "ToolCallSummaryMessage":
+            message.setdefault("tool_calls", latest.pop(("ToolCallRequestEvent", source), []))
+            message.setdefault("results", latest.pop(("ToolCallExecutionEvent", source), []))
+
+
+def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
+    """A buffer holds the thread's last messages, so match its summaries from the end."""
+    _name_results(buffer)
+    earlier = reversed(thread)
+    for message in reversed(buffer):
+        if message["type"] == "ToolCallSummaryMessage":
+            twin = next((each for each in earlier if message.items() <= each.items()), message)
+            message.setdefault("tool_calls", twin.get("tool_calls", []))
+            message.setdefault("results", twin.get("results", []))
+
+
+async def _main() -> None:
+    parser = argparse.ArgumentParser(description="Convert a state that an older AutoGen saved.")
+    parser.add_argument("old", type=Path, help="the file to read, which is never modified")
+    parser.add_argument("new", type=Path, help="the file to write, which must not exist yet")
+    args = parser.parse_args()
+    try:
+        if args.old.stat().st_size > _MAX_BYTES:
+            raise StateError("it is over the limit of 256 MiB.")
+        state = upgrade(json.loads(args.old.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"Cannot upgrade {args.old}: it is not JSON ({error}).") from error
+    except StateError as error:
+        raise StateError(f"Cannot upgrade {args.old}: {error}") from error
+    data = json.dumps(state, ensure_ascii=False).encode(errors="backslashreplace")
+    # Mode "x" overwrites nothing: not OLD under another name, nor a chat that has moved on.
+    with open(args.new, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    print(f"Wrote {args.new}.")
+
+
+if __name__ == "__main__":
+    run_program(_main())
