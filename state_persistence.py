@@ -475,8 +475,8 @@ def explain(error: Exception) -> str:
 
 def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
     """Run a coroutine and exit with its result. A failure is one line, never a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes an emoji.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal takes an emoji.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         sys.exit(asyncio.run(program))
     except KeyboardInterrupt:

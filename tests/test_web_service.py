@@ -1,0 +1,249 @@
+"""Real server processes, on SQLite and on the PostgreSQL that TEST_DATABASE_URL names."""
+
+import asyncio
+import os
+import re
+import shutil
+import socket
+import sqlite3
+import stat
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import psycopg
+import pytest
+from loopback import completion, recall
+from support import FIXTURES, finish, posix_only, run, start
+
+from recipes.web_service import open_database
+
+KEY = "sk-test-0123456789"
+MODULE = ("-m", "recipes.web_service")
+POSTGRES = os.getenv("TEST_DATABASE_URL")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request):
+    """DATABASE_URL for an empty database. For SQLite, the default."""
+    if request.param == "sqlite":
+        yield ""
+        return
+    if not POSTGRES:
+        pytest.skip("set TEST_DATABASE_URL to a PostgreSQL server on which to create databases")
+    name = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(POSTGRES, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        yield str(httpx.URL(POSTGRES).copy_with(path=f"/{name}"))
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+class Worker(httpx.Client):
+    """A client of one server process."""
+
+    def __init__(self, process):
+        self.process, log = process, ""
+        while not (address := re.search(r"http://127.0.0.1:\d+", log)):
+            log += (line := process.stderr.readline())
+            assert line, log
+        super().__init__(base_url=address[0], timeout=60, trust_env=False)
+
+    def new(self):
+        response = self.post("/sessions")
+        assert response.status_code == 201
+        return f"/sessions/{response.json()['id']}"
+
+    def say(self, chat, text):
+        return self.post(f"{chat}/messages", json={"content": text})
+
+    def said(self, chat):
+        return [m["content"] for m in self.get(chat).json()["messages"] if m["source"] == "user"]
+
+    def kill(self):
+        self.process.kill()
+        return finish(self.process)
+
+
+@pytest.fixture
+def launch(server):
+    processes = []
+
+    def launch(database, count=1, command=MODULE):
+        env = {"DATABASE_URL": database, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
+        processes.extend(start(*command, "--port", 0, **env) for _ in range(count))
+        return [Worker(process) for process in processes[-count:]]
+
+    yield launch
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def held_turn(server, worker, chat):
+    """Start a turn, and return its future once the turn is inside the model call."""
+    server.answer = server.hold
+    future = ThreadPoolExecutor(1).submit(worker.say, chat, "held")
+    assert server.holding.wait(60)
+    server.answer = recall
+    return future
+
+
+def test_any_worker_serves_any_turn_and_any_text_comes_back(database, launch):
+    one, two = launch(database, 2)
+    chat, other = one.new(), two.new()
+    odd = ' "quoted" \'; DROP TABLE agent_sessions; -- \\ \0 世界 🎨\r\n'
+    assert one.say(chat, "My favorite color is teal.").status_code == 200
+    assert two.say(chat, odd).json() == {"reply": "It is teal."}
+    assert one.say(other, "Which?").json() == {"reply": "No idea."}
+    assert one.get(chat).json()["messages"] == [
+        {"source": "user", "content": "My favorite color is teal."},
+        {"source": "assistant", "content": "It is teal."},
+        {"source": "user", "content": odd},
+        {"source": "assistant", "content": "It is teal."},
+    ]
+
+
+def test_a_kill_between_turns_or_during_one_loses_no_answered_turn(database, launch, server):
+    one, two, three = launch(database, 3)
+    assert one.say(chat := one.new(), "first").status_code == 200
+    one.kill()
+    turn = held_turn(server, two, chat)
+    two.kill()
+    assert isinstance(turn.exception(), httpx.TransportError)
+    assert three.say(chat, "second").status_code == 200
+    assert three.said(chat) == ["first", "second"]
+
+
+def test_every_racing_turn_that_got_a_200_is_stored_exactly_once(database, launch):
+    workers = launch(database, 2)
+    chat, texts = workers[0].new(), [str(number) for number in range(80)]
+    with ThreadPoolExecutor(16) as pool:
+        codes = list(pool.map(lambda t: workers[int(t) % 2].say(chat, t).status_code, texts))
+    assert set(codes) == {200, 409}
+    answered = [text for text, code in zip(texts, codes, strict=True) if code == 200]
+    assert sorted(workers[1].said(chat), key=int) == answered
+
+
+def test_the_loser_of_a_race_is_told_to_send_again(database, launch, server):
+    [worker] = launch(database)
+    turn = held_turn(server, worker, chat := worker.new())
+    assert worker.say(chat, "winner").status_code == 200
+    server.release.set()
+    assert turn.result().status_code == 409 and "again" in turn.result().text
+    assert worker.said(chat) == ["winner"]
+
+
+def test_a_running_turn_does_not_bring_a_deleted_session_back(database, launch, server):
+    [worker] = launch(database)
+    turn = held_turn(server, worker, chat := worker.new())
+    assert worker.delete(chat).status_code == 204
+    server.release.set()
+    assert turn.result().status_code == worker.get(chat).status_code == 404
+
+
+def test_more_turns_than_connections_can_wait_for_the_model_at_once(database, launch, server):
+    [worker] = launch(database)
+    chats = [worker.new() for _ in range(20)]  # The pool has 15 connections.
+    turns = []
+    for chat in chats:
+        server.holding.clear()
+        turns.append(held_turn(server, worker, chat))
+    assert not any(turn.done() for turn in turns)
+    server.release.set()
+    assert {turn.result().status_code for turn in turns} == {200}
+
+
+def test_bad_requests_and_model_failures_store_nothing(database, launch, server):
+    [worker] = launch(database)
+    chat = worker.new()
+    for unknown in ("/sessions/unknown", "/sessions/%00", "/sessions/%ff"):
+        answers = [worker.get(unknown), worker.delete(unknown), worker.say(unknown, "Hi")]
+        assert [answer.status_code for answer in answers] == [404] * 3
+
+    headers = {"Content-Type": "application/json"}
+    bodies = [f'{{"content": {v}}}' for v in ('""', '" \\n"', "7", "NaN", '"\\ud83d"')]
+    for body in ["", "{", "{}", "[]", *bodies]:
+        assert worker.post(f"{chat}/messages", content=body, headers=headers).status_code == 422
+
+    for failure in [(401, {"error": {"message": KEY}}), (200, "<html>"), completion("")]:
+        server.answer = lambda request, failure=failure: failure
+        response = worker.say(chat, "Hi")
+        assert response.status_code == 502 and KEY not in response.text
+
+    assert worker.said(chat) == []
+    done = worker.kill()
+    log = done.stdout + done.stderr
+    assert "401" in log and KEY not in log and chat not in log
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Content-Length: 999999999\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\n100001\r\n" + b" " * 0x100001 + b"\r\n",
+    ],
+    ids=["declared", "chunked"],
+)
+def test_a_body_past_the_limit_is_refused_before_it_ends(launch, rest):
+    [worker] = launch("")
+    head = f"POST {worker.new()}/messages HTTP/1.1\r\nHost: localhost\r\n"
+    with socket.create_connection(("127.0.0.1", worker.base_url.port), timeout=30) as client:
+        client.sendall(head.encode() + rest)
+        assert client.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_session_outlives_an_edit_to_the_system_message(database, launch, server):
+    edited = """
+import runpy, state_persistence, support
+state_persistence.build_agent = lambda model: support.agent(model=model, system_message="New.")
+runpy.run_module("recipes.web_service", run_name="__main__")
+"""
+    [old] = launch(database)
+    old.say(chat := old.new(), "My favorite color is teal.")
+    [new] = launch(database.replace("postgresql://", "postgres://"), command=("-c", edited))
+    assert new.say(chat, "Which?").json() == {"reply": "It is teal."}
+    assert server.requests[-1]["messages"][0]["content"] == "New."
+    assert len(new.said(chat)) == 2
+
+
+async def test_many_workers_can_make_the_table_at_once(database):
+    url = database or "sqlite:///sessions.db"
+    for engine in await asyncio.gather(*[open_database(url) for _ in range(12)]):
+        async with engine.connect() as connection:
+            assert (await connection.exec_driver_sql("SELECT * FROM agent_sessions")).all() == []
+        await engine.dispose()
+
+
+@posix_only
+def test_the_default_file_is_private_and_holds_no_id(launch, server):
+    [worker] = launch("", command=(*MODULE, "--offline"))
+    assert worker.say(chat := worker.new(), "Hi").json() == {"reply": "I do not know."}
+    assert "stand-in" in worker.kill().stdout and server.requests == []
+    assert stat.S_IMODE(os.stat("sessions.db").st_mode) == 0o600
+    assert chat.split("/")[-1].encode() not in Path("sessions.db").read_bytes()
+
+
+def test_a_format_1_database_keeps_opening(launch):
+    shutil.copy(FIXTURES / "format-1-sessions.db", "sessions.db")
+    [worker] = launch("")
+    assert worker.say("/sessions/fixture", "Which?").json() == {"reply": "It is teal."}
+
+
+def test_a_damaged_row_is_an_error_that_names_the_cause_and_is_kept(launch):
+    [worker] = launch("")
+    chat = worker.new()
+    with closing(sqlite3.connect("sessions.db", isolation_level=None)) as db:
+        db.execute("UPDATE agent_sessions SET state = ?", [b"{"])
+        response = worker.say(chat, "Hi")
+        assert response.status_code == 500 and "cut short" in response.text
+        assert db.execute("SELECT state FROM agent_sessions").fetchall() == [(b"{",)]
+
+
+def test_it_starts_only_with_a_model_and_a_database_that_it_knows():
+    assert "--offline" in run(*MODULE).stderr
+    [line] = run(
+        *MODULE, "--offline", DATABASE_URL="mysql://u:SECRET@localhost/d"
+    ).stderr.splitlines()
+    assert "DATABASE_URL" in line and "SECRET" not in line
