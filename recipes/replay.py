@@ -29,6 +29,7 @@ from state_persistence import StateError, restore, snapshot
 
 _CUT = "The tool call was interrupted, and its outcome is unknown."
 _KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
+_FACTORY = chat.MessageFactory()
 _Parse = Callable[[Any], chat.BaseChatMessage | chat.BaseAgentEvent]
 
 
@@ -105,8 +106,9 @@ async def _history(name: str, log: list[_Row], doubts: list[str]) -> list[dict[s
         elif isinstance(message, chat.BaseChatMessage):
             if sums_up:
                 doubts.append(f"the log lacks {name}'s tool events")
-            content = message.to_model_message().content  # JSON, for a structured reply.
-            text = content if isinstance(content, str) else message.to_model_text()
+            text = message.to_model_text()
+            if isinstance(message, chat.StructuredMessage):
+                text = message.content.model_dump_json()
             await context.add_message(AssistantMessage(content=text, source=name, thought=thought))
         previous = message
     return list((await context.save_state())["messages"])
@@ -219,4 +221,4 @@ def _parse_alone(row: dict[str, Any]) -> chat.BaseChatMessage | chat.BaseAgentEv
     """A lone agent has no list of structured types, and needs only the JSON that its model saw."""
     if row["type"].startswith("StructuredMessage"):
         row = {**row, "type": "TextMessage", "content": to_json(row["content"]).decode()}
-    return chat.MessageFactory().create(row)
+    return _FACTORY.create(row)

@@ -1,0 +1,140 @@
+"""Print the tables of docs/benchmarks.md: pip install -e ".[bench]", python tests/benchmark.py"""
+
+import asyncio
+import gc
+import os
+import platform
+import random
+import sqlite3
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # Recipes are used from the clone.
+
+from benchmark_faults import lost_in_races, unreadable_after_kills
+from benchmark_stores import LOCAL, PEERS, Log, OpenAIAgents, Ours, Plain
+
+ROUNDS = {100: 21, 1_000: 21, 10_000: 21, 100_000: 7}
+PACKAGES = [
+    "autogen-agentchat",
+    "pydantic",
+    "openai-agents",
+    "langgraph",
+    "langgraph-checkpoint-sqlite",
+    "pydantic-ai-slim",
+    "agent-framework-core",
+]
+
+
+def sentences(count, dice):
+    words = ["state", "agent", "color", "saved", "reply", "model", "turns", "files", "exact"]
+    return [" ".join(dice.choices(words, k=33)) for _ in range(count)]
+
+
+async def timed(work):
+    gc.collect()
+    os.sync()  # Else a store that flushes pays for what another left unflushed.
+    start = time.perf_counter()
+    result = await work
+    return (time.perf_counter() - start) * 1000, result
+
+
+async def peak(work):
+    tracemalloc.start()
+    await work
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return most / 2**20
+
+
+async def measure(kinds, size, rounds, folder):
+    """Median milliseconds and peak MiB. The stores take turns, so that noise hits all alike."""
+    dice, samples = random.Random(size), defaultdict(list)
+    texts = sentences(size, dice)
+    stores = [kind(Path(folder, f"{kind.__name__}-{size}")) for kind in kinds]
+    for store in stores:
+        await store.fill(texts)
+    for _ in range(rounds):
+        texts += (turn := sentences(2, dice))
+        for store in dice.sample(stores, len(stores)):
+            spent, _ = await timed(store.persist(await store.prepare(turn)))
+            samples["persist", type(store), size].append(spent)
+    # In rounds of their own: tidying the heap after a resume would slow the next store's turn.
+    for _ in range(rounds):
+        for store in dice.sample(stores, len(stores)):
+            spent, messages = await timed(store.resume())
+            samples["resume", type(store), size].append(spent)
+            assert [store.text(message) for message in messages] == texts, store.name
+            del messages
+    ours, log = (stores[kinds.index(kind)] for kind in (Ours, Log))
+    work = {"`save`": ours.persist(None), "`load`": ours.resume(), "`replay`": log.resume()}
+    memory = {("memory", name, size): await peak(each) for name, each in work.items()}
+    return {key: median(times) for key, times in samples.items()} | memory
+
+
+def table(head, rows):
+    print()
+    for row in [head, ["---", *["--:"] * (len(head) - 1)], *rows]:
+        print("|", " | ".join(row), "|")
+
+
+def number(value):
+    return f"{value:,.{2 if value < 10 else 0}f}"
+
+
+def report(got):
+    sizes = [f"{size:,}" for size in ROUNDS]
+    names = {kind: kind.name for kind in LOCAL + PEERS}
+    for what, title, keys in [
+        ("persist", "One more turn, ms", names),
+        ("resume", "Resume, ms", names),
+        ("memory", "Peak memory, MiB", {name: name for name in ("`save`", "`load`", "`replay`")}),
+    ]:
+        rows = [[keys[key], *(number(got[what, key, n]) for n in ROUNDS)] for key in keys]
+        table([title, *sizes], rows)
+
+    def against(what, kind, other):
+        return got[what, kind, 10_000] / got[what, other, 10_000]
+
+    def growth(what, key, start=10_000):
+        return got[what, key, 100_000] / got[what, key, start]
+
+    ratios = [
+        ("`save` / plain recipe", "0.8", against("persist", Ours, Plain)),
+        ("`load` / plain recipe", "1.3", against("resume", Ours, Plain)),
+        ("`record` / `SQLiteSession`", "1", against("persist", Log, OpenAIAgents)),
+        ("`record`, 100,000 / 100 messages", "flat", growth("persist", Log, 100)),
+        ("`save` time at ten times the size", "20", growth("persist", Ours)),
+        ("`load` time at ten times the size", "20", growth("resume", Ours)),
+        ("`replay` time at ten times the size", "20", growth("resume", Log)),
+        *((f"{name} memory at ten times the size", "20", growth("memory", name)) for name in keys),
+    ]
+    table(["At 10,000 messages", "Target", "Ratio"], [[a, b, f"{c:.2f}"] for a, b, c in ratios])
+
+
+async def main():
+    print(f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version},", end=" ")
+    print(", ".join(f"{name} {version(name)}" for name in PACKAGES), flush=True)
+    # Not the system's temporary folder: that can be in memory, where a flush costs nothing.
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        got = {}
+        for size, rounds in ROUNDS.items():
+            got |= await measure(LOCAL + PEERS, size, rounds, folder)
+        report(got)
+
+        rows = []
+        for kind, name in [(Ours, "This project"), (Plain, Plain.name)]:
+            broken = await unreadable_after_kills(kind, Path(folder, "killed"), kills=40)
+            lost, answered = await lost_in_races(kind, Path(folder, "raced"), racers=4, turns=25)
+            rows.append([name, f"{broken} of 40", f"{lost} of {answered}"])
+        table(["Under faults", "Files unreadable after a kill", "Turns lost in a race"], rows)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

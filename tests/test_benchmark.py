@@ -1,0 +1,22 @@
+"""The benchmark checks what it times. No test asserts on a time."""
+
+import pytest
+from benchmark import measure
+from benchmark_stores import LOCAL, Plain
+from support import posix_only
+
+pytestmark = posix_only
+
+
+async def test_the_benchmark_runs_for_the_stores_that_need_no_peer(tmp_path):
+    got = await measure(LOCAL, 10, 1, tmp_path)
+    assert {key for what, key, _ in got if what == "resume"} == set(LOCAL)
+
+
+async def test_the_benchmark_stops_at_a_store_that_drops_a_message(tmp_path):
+    class Forgetful(Plain):
+        async def resume(self):
+            return (await super().resume())[1:]
+
+    with pytest.raises(AssertionError):
+        await measure([*LOCAL, Forgetful], 10, 1, tmp_path)
