@@ -18,18 +18,19 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import autogen_agentchat.state
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.messages import BaseMessage
-from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_agentchat.messages import BaseMessage, TextMessage
 from autogen_core import AgentId
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, RequestUsage
+from autogen_core.tools import BaseTool
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from dotenv import load_dotenv
 from filelock import AsyncFileLock
@@ -145,8 +146,9 @@ async def snapshot(target: ChatAgent | Team) -> bytes:
         parts = await _inspect(target)
         _check(target.name, state, state)
         for part in parts:
-            for message in part.thread:  # A structured message can fail to read its own dump.
-                message.load(message.dump())
+            for dump in (m.dump() for m in part.thread if type(m) is not TextMessage):
+                if part.factory.create(dump).dump() != dump:  # A field with an alias can do this.
+                    raise ValueError(f"a {dump['type']} does not read back equal")
         document = {**state, _KEY: {"format": _FORMAT, "setup": [part.setup for part in parts]}}
         text = json.dumps(document, ensure_ascii=False, allow_nan=False, check_circular=False)
         if state.get("type") == "AssistantAgentState":  # Its messages are many, and checked above.
@@ -166,14 +168,14 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
     state, setups = _parse(data)
     own = copy.deepcopy(await target.save_state())
     parts = await _inspect(target)
-    if any(part.thread for part in parts):
+    if any(part.used for part in parts):
         raise StateError(f"{target.name} already holds a conversation. Build a new team.")
     changes, memories = [], []
     with _refusing("the state is malformed", hint="" if setups else _UPGRADE):
         for part, setup in zip(parts, setups, strict=True) if setups else []:
             changes += _compare(setup, part.setup)
-            for name in setup["memory"].keys() & part.memories.keys():
-                memories.append((part.memories[name], list(map(_unpack, setup["memory"][name]))))
+            for name, items in setup["memory"].items():
+                memories.append((name, part.memories.get(name), list(map(_unpack, items))))
         if changes and not allow_changes:
             raise StateError(
                 f"the state was saved by a different setup: {', '.join(changes)}. "
@@ -188,33 +190,41 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
             for holder, before in [(target, own), *undo]:
                 await holder.load_state(before)
             raise
-    for memory, contents in memories:
-        memory.content = contents
+    for name, memory, contents in memories:
+        if memory:
+            memory.content[:] = contents  # In place, since a tool may hold the list.
+        elif contents:
+            warnings.warn(f"The saved memory {name} has no place to go, and is lost.", stacklevel=2)
 
 
-class _Part(NamedTuple):
+@dataclass
+class _Part:
     """One agent or team within a target, and the facts about it that its state leaves out."""
 
     setup: dict[str, Any]
     memories: dict[str, ListMemory]
-    lossy: bool
-    thread: list[BaseMessage]  # A team's messages so far.
-    selector: ChatCompletionContext | None
+    lossy: bool = False  # AutoGen does not save all of it.
+    used: bool = False  # A team that holds a conversation.
+    thread: Collection[BaseMessage] = ()
+    factory: Any = None  # What a team reads its thread back with.
+    selector: ChatCompletionContext | None = None
 
 
 async def _inspect(target: Any) -> list[_Part]:
     """The target, then all within it. AutoGen has no public way to ask: private reads go here."""
-    kinds = {kind.__name__ for kind in type(target).__mro__}
+    kinds = {c.__name__ for c in type(target).__mro__ if c.__module__.startswith("autogen_")}
     saves_nothing = type(target).save_state is BaseChatAgent.save_state
-    lossy = bool(kinds & _LOSSY) or (saves_nothing and "UserProxyAgent" not in kinds)
-    prompt, schemas, members, thread, selector = None, [], [], [], None
-    memories: dict[str, ListMemory] = {}
+    part = _Part(setup={}, memories={})
+    part.lossy = bool(kinds & _LOSSY) or (saves_nothing and "UserProxyAgent" not in kinds)
+    prompt, schemas, members, memories = None, [], [], part.memories
     if "AssistantAgent" in kinds:
         prompt = "\n".join(message.content for message in target._system_messages)
         schemas = [tool.schema for tool in target._handoff_tools]
         for bench in target._workbench:
             schemas += await bench.list_tools()
-            lossy |= any(isinstance(t, AgentTool | TeamTool) for t in getattr(bench, "_tools", []))
+            # A tool with a state of its own, such as an AgentTool. The agent does not save it.
+            tools = [tool for tool in getattr(bench, "_tools", []) if isinstance(tool, BaseTool)]
+            part.lossy |= any(type(t).save_state_json != BaseTool.save_state_json for t in tools)
         for place, memory in enumerate(target._memory or [], 1):
             if isinstance(memory, ListMemory):
                 memories[memory.name + (f" #{place}" if memory.name in memories else "")] = memory
@@ -227,10 +237,13 @@ async def _inspect(target: Any) -> list[_Part]:
             raise StateError(f"{target.name} is running. Wait until its run has ended.")
         address = AgentId(target._group_chat_manager_topic_type, target._team_id)
         manager = await target._runtime.try_get_underlying_agent_instance(address)
-        members, thread = target._participants, manager._message_thread
+        members, part.factory = target._participants, target._message_factory
+        part.thread, part.used = manager._message_thread, bool(manager._message_thread)
         if "SelectorGroupChat" in kinds:
-            prompt, selector = target._selector_prompt, manager._model_context
-    setup = {
+            context = manager._model_context  # It can come from another team, if it is shared.
+            part.used |= context._messages not in ([], context._initial_messages)
+            prompt, part.selector = target._selector_prompt, context
+    part.setup = {
         "kind": type(target).__name__,
         "name": target.name,
         "system_message": prompt,
@@ -238,8 +251,7 @@ async def _inspect(target: Any) -> list[_Part]:
         "participants": [member.name for member in members],
         "memory": {name: list(map(_pack, memory.content)) for name, memory in memories.items()},
     }
-    inner = [part for member in members for part in await _inspect(member)]
-    return [_Part(setup, memories, lossy, thread, selector), *inner]
+    return [part] + [inner for member in members for inner in await _inspect(member)]
 
 
 def _fingerprint(schema: Mapping[str, Any]) -> tuple[str, str]:
@@ -307,7 +319,7 @@ def _check(name: str, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuse what load_state() would take without a word. `own` is the target's present state."""
     kind, own_kind = str(state.get("type")), str(own.get("type"))
     if kind != own_kind and (kind.endswith("State") or own_kind.endswith("State")):
-        raise StateError(f"{name} needs a state of type {own_kind}, and this one's is {kind}.")
+        raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.")
     if kind not in autogen_agentchat.state.__all__:
         return  # A custom agent's load_state() is the judge of its own state.
     if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - state.keys():
@@ -467,7 +479,7 @@ def explain(error: Exception) -> str:
     text = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
     if isinstance(error, IndexError | AttributeError | TypeError | json.JSONDecodeError):
         text += " (is the server's reply a chat completion?)"
-    if key := os.getenv("OPENAI_API_KEY", "").strip():
+    if len(key := os.getenv("OPENAI_API_KEY", "").strip()) > 3:  # Not a dummy, such as "x".
         text = text.replace(key, "[key]")
     # A team puts the whole traceback into the message.
     return " ".join(text.partition("\nTraceback")[0].split())[:1000]

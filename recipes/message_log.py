@@ -12,6 +12,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,30 +41,33 @@ async def record(
     stream: AsyncIterable[_Item], db: str | Path, conversation: str
 ) -> AsyncGenerator[_Item, None]:
     """Pass a run_stream() through, committing each message before it is yielded."""
-    insert = "INSERT INTO message_log (conversation, message) VALUES (?, ?)"
     path = Path(db).absolute()
     async for item in stream:
         if isinstance(item, BaseMessage) and not isinstance(item, ModelClientStreamingChunkEvent):
             text = json.dumps(item.dump(), ensure_ascii=False)
             text = text.encode(errors="backslashreplace").decode()  # SQLite refuses half an emoji.
-            await asyncio.to_thread(_execute, path, insert, conversation, text)
+            await asyncio.to_thread(_append, path, conversation, text)
         yield item
 
 
 def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
     """The conversation's messages in order, ready for replay(). A new conversation has none."""
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
-    path = Path(db).absolute()
-    rows = _execute(path, select, conversation) if path.exists() else []
-    return [json.loads(text) for (text,) in rows]
+    if not Path(db).exists():
+        return []
+    with closing(sqlite3.connect(db, timeout=30)) as connection:
+        if not connection.execute("PRAGMA table_info(message_log)").fetchall():
+            return []
+        return [json.loads(text) for (text,) in connection.execute(select, [conversation])]
 
 
-def _execute(path: Path, statement: str, *values: str) -> list[Any]:
+def _append(path: Path, conversation: str, text: str) -> None:
+    insert = "INSERT INTO message_log (conversation, message) VALUES (?, ?)"
     with _LOCK:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(mode=0o600)  # SQLite gives its side files the same mode.
-        return _connect(path, path.stat().st_ino).execute(statement, values).fetchall()
+        _connect(path, path.stat().st_ino).execute(insert, [conversation, text])
 
 
 @functools.lru_cache(maxsize=16)
@@ -98,7 +102,10 @@ async def _main() -> None:
             stream = agent.run_stream(task=args.message)
             async for item in record(stream, args.db, args.conversation):
                 if isinstance(item, TaskResult):
-                    print(item.messages[-1].to_text())
+                    reply = item.messages[-1].to_text()
+        if not reply.strip():
+            raise ValueError("the model sent an empty reply")
+        print(reply)
     finally:
         await model.close()
 

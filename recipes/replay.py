@@ -162,6 +162,9 @@ def _read(rows: Iterable[Mapping[str, Any]], members: list[ChatAgent], parse: _P
                 continue
             dumped = "models_usage" in row or (kind != "TextMessage" and _KIND.fullmatch(kind))
             message = parse(row) if dumped else _plain(row, names, agents)
+            structured = message.dump() if isinstance(message, chat.StructuredMessage) else row
+            if structured.get("content") != row.get("content"):  # A field with an alias does this.
+                raise ValueError(f"its {kind} does not read back equal")
         except Exception as error:
             cause = " ".join(str(error).split()).partition(" [type=")[0]
             raise StateError(f"Row {number} cannot be used: {cause}.") from error
@@ -180,7 +183,7 @@ def _plain(row: dict[str, Any], names: list[str], agents: list[str]) -> chat.Tex
     """A row of a speaker and a text, or None for a system row."""
     role = str(row.get("role") or "").lower()
     source = str((role and row.get("name")) or row.get("source") or role)
-    if role in ("system", "developer") or (source == "system" and source not in names):
+    if role in ("system", "developer") or (not role and source == "system" and source not in names):
         return None
     if role in ("tool", "function") or not source or not isinstance(row.get("content"), str):
         raise ValueError("it needs a text as content, and a source or a speaker's role")
@@ -188,6 +191,8 @@ def _plain(row: dict[str, Any], names: list[str], agents: list[str]) -> chat.Tex
         if len(agents) != 1:
             raise ValueError("its role is assistant, but it has no name to say which one")
         source = agents[0]
+    if role == "user" and names == [source]:  # A user who goes by a lone agent's name.
+        source = role
     if source not in names and not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
         # The checksum keeps apart names that differ only in what the API does not accept.
         source = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"

@@ -127,11 +127,11 @@ async def open_database(url: str) -> AsyncEngine:
     scheme, _, rest = url.partition("://")
     if scheme in ("postgresql", "postgres"):
         url = f"postgresql+psycopg://{rest}"
-    elif scheme == "sqlite" and len(rest) > 1:
+    elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
         Path(rest[1:]).touch(mode=0o600)
         url = f"sqlite+aiosqlite://{rest}?timeout=30"
     else:
-        raise ValueError("DATABASE_URL must start with postgresql://, postgres:// or sqlite:///")
+        raise ValueError("DATABASE_URL must be postgresql://..., postgres://... or sqlite:///FILE")
     engine = create_async_engine(url, pool_pre_ping=True, hide_parameters=True)
     async with engine.begin() as connection:
         if scheme != "sqlite":  # There, IF NOT EXISTS can still fail when workers start at once.

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.ui import Console
+from loopback import completion
 from support import FIXTURES, agent, finish, posix_only, run, start, team, user_texts
 
 from recipes.message_log import read_log, record
@@ -20,6 +21,7 @@ import asyncio, os, signal, sys
 from autogen_core import FunctionCall
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from recipes.message_log import record
+from loopback import completion
 from support import FakeModel, agent, result, team
 
 async def pay() -> str:
@@ -75,6 +77,19 @@ async def test_any_text_is_only_text_and_conversations_stay_apart():
 
 def test_reading_a_missing_file_makes_none():
     assert read_log("log.db", "chat") == [] and os.listdir() == []
+
+
+def test_reading_another_programs_database_leaves_it_alone():
+    with closing(sqlite3.connect("log.db")) as other:
+        other.execute("CREATE TABLE theirs (id)")
+    before = Path("log.db").read_bytes()
+    assert read_log("log.db", "chat") == [] and Path("log.db").read_bytes() == before
+
+
+def test_an_empty_reply_is_an_error(server):
+    server.answer = lambda request: completion("")
+    done = run("-m", "recipes.message_log", "log.db", "Hi", OPENAI_BASE_URL=server.url)
+    assert done.returncode == 1 and "empty reply" in done.stderr
 
 
 @posix_only

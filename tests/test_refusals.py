@@ -35,7 +35,7 @@ BAD_FILES = {
     "empty object": (b"{}", "not the state"),
     "list": (b"[1]", "not the state"),
     "other JSON": (b'{"name": "app"}', "needs a state of type AssistantAgentState"),
-    "other kind": (b'{"type": "OpenAIAgentState"}', "this one's is OpenAIAgentState"),
+    "other kind": (b'{"type": "OpenAIAgentState"}', "its type is OpenAIAgentState"),
     "no context": (b'{"type": "AssistantAgentState", "version": "1.0.0"}', "no llm_context"),
     "no messages": (bare(llm_context={}), "malformed.*messages"),
     "message is a number": (bare(7), "malformed"),

@@ -89,6 +89,21 @@ async def test_plain_rows_resume_a_team_like_the_real_thing(openai):
     assert await texts_sent(second, new) == await texts_sent(first, old)
 
 
+async def test_a_task_is_no_turn_of_a_user_proxy_with_the_same_name():
+    target = team(["writer", UserProxyAgent("user"), "critic"], max_turns=1)
+    await replay(target, [TextMessage(source="user", content=text).dump() for text in "ab"])
+    assert (await target.run()).messages[-1].source == "writer"
+
+
+async def test_a_user_row_stays_a_users_whatever_its_other_columns_say():
+    rows = [
+        {"role": "user", "content": "Hi", **more}
+        for more in ({"name": "assistant"}, {"source": "system"})
+    ]
+    await replay(target := agent(), [*rows, {"role": "assistant", "content": "Hello"}])
+    assert [kind for kind, _, _ in await history(target)][:2] == ["UserMessage"] * 2
+
+
 async def test_a_swarm_of_plain_rows_goes_on_with_its_last_speaker():
     await replay(swarm := Swarm([agent("a"), agent("b")], max_turns=1), said("user", "a", "b"))
     assert (await swarm.run()).messages[-1].source == "b"

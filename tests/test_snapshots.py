@@ -79,8 +79,23 @@ async def test_memories_are_matched_by_name_when_one_is_removed():
     with pytest.raises(StateError, match="assistant's memory old was removed"):
         await restore(target, data)
     assert kept.content == []
-    await restore(target, data, allow_changes=True)
+    with pytest.warns(UserWarning, match="memory old has no place"):
+        await restore(target, data, allow_changes=True)
     assert kept.content == memory("b").content
+
+
+async def test_a_memory_keeps_the_list_that_it_was_given():
+    facts = []
+    await restore(
+        agent(memory=[ListMemory(None, facts)]), await snapshot(agent(memory=[memory("a")]))
+    )
+    assert facts == memory("a").content
+
+
+async def test_a_class_that_shares_a_name_with_one_of_autogens_is_a_custom_agent():
+    namesake = type("OpenAIAgent", (Notebook,), {})
+    await restore(second := namesake(), await snapshot(namesake(notes="kept")))
+    assert second.state == {"notes": "kept"}
 
 
 def hosted(server, instructions="Be brief.", token="SECRET"):

@@ -28,6 +28,7 @@ from autogen_ext.models.replay import ReplayChatCompletionClient
 from pydantic import BaseModel, Field
 from support import FIXTURES, FakeModel, Notebook, agent, run, talked, team, weather
 
+from recipes.replay import replay
 from state_persistence import StateError, load, restore, session, snapshot
 
 
@@ -117,14 +118,26 @@ async def test_a_refusal_half_way_leaves_no_trace_even_in_a_nested_selector():
     assert model.requests == untouched.requests
 
 
-async def test_a_structured_message_that_cannot_read_its_own_dump_is_never_written():
-    class Aliased(BaseModel):
-        first_name: str = Field(alias="firstName")
+@pytest.mark.parametrize("default", [..., 1], ids=["fails to read", "reads as the default"])
+async def test_a_structured_message_that_does_not_read_back_is_neither_saved_nor_replayed(default):
+    class Order(BaseModel):
+        count: int = Field(default, alias="Count")
 
-    target = team(custom_message_types=[StructuredMessage[Aliased]])
-    await talked(target, StructuredMessage[Aliased](source="user", content=Aliased(firstName="A")))
-    with pytest.raises(StateError, match="would not come back.*firstName"):
-        await snapshot(target)
+    first, second = (team(custom_message_types=[StructuredMessage[Order]]) for _ in range(2))
+    await talked(first, task := StructuredMessage[Order](source="user", content=Order(Count=7)))
+    with pytest.raises(StateError, match="would not come back"):
+        await snapshot(first)
+    with pytest.raises(StateError, match="Row 1"):
+        await replay(second, [task.dump()])
+
+
+async def test_a_selectors_context_that_another_team_has_used_is_refused():
+    shared = BufferedChatCompletionContext(9)
+    await talked(selector(FakeModel(), model_context=shared), "Private.")
+    with pytest.raises(StateError, match="already holds a conversation"):
+        await restore(
+            selector(FakeModel(), model_context=shared), await bare(selector(FakeModel()))
+        )
 
 
 async def test_a_participants_memory_is_saved():
@@ -150,7 +163,13 @@ def graph():
     return GraphFlow(builder.get_participants(), builder.build(), name="lossy")
 
 
+class Counter(FunctionTool):
+    async def save_state_json(self):
+        return {"count": 1}
+
+
 LOSSY = {
+    "tool with a state": lambda: agent("lossy", tools=[Counter(weather, "Counts.")]),
     "code": lambda: CodeExecutorAgent(
         "lossy", LocalCommandLineCodeExecutor(), model_client=FakeModel(), approval_func=print
     ),
