@@ -197,6 +197,9 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
             warnings.warn(f"The saved memory {name} has no place to go, and is lost.", stacklevel=2)
 
 
+# ---- The part to copy, continued: the checks and the safe write ----
+
+
 @dataclass
 class _Part:
     """One agent or team within a target, and the facts about it that its state leaves out."""

@@ -50,11 +50,10 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) ->
         state["llm_context"]["messages"] += await _history(target.name, log, doubts)
     else:
         *seats, manager = state["agent_states"].values()
+        last_row = {row.speaker: number for number, row in enumerate(log, 1)}
         for member, seat in zip(members, seats, strict=True):
             # A participant reads what others said only when its next turn begins.
-            read = max(
-                (i + 1 for i, row in enumerate(log) if row.speaker == member.name), default=0
-            )
+            read = last_row.get(member.name, 0)
             seat["message_buffer"] = [row.message.dump() for row in log[read:] if row.public]
             if isinstance(member, AssistantAgent):
                 history = await _history(member.name, log[:read], doubts)
@@ -65,6 +64,9 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) ->
     for doubt in dict.fromkeys(doubts):
         warnings.warn(f"The replay of {target.name} may not be exact: {doubt}.", stacklevel=2)
     await restore(target, json.dumps(state).encode())
+
+
+# ---- From messages to a state ----
 
 
 @dataclass
@@ -148,6 +150,9 @@ def _inspect(target: Any) -> tuple[list[ChatAgent], _Parse, list[str]]:
     return members, target._message_factory.create if is_team else _parse_alone, doubts
 
 
+# ---- From rows to messages ----
+
+
 def _read(rows: Iterable[Mapping[str, Any]], members: list[ChatAgent], parse: _Parse) -> list[_Row]:
     """Turn rows into messages, and work out whose turn each is part of."""
     agents = [member.name for member in members if isinstance(member, AssistantAgent)]
@@ -162,8 +167,9 @@ def _read(rows: Iterable[Mapping[str, Any]], members: list[ChatAgent], parse: _P
                 continue
             dumped = "models_usage" in row or (kind != "TextMessage" and _KIND.fullmatch(kind))
             message = parse(row) if dumped else _plain(row, names, agents)
-            structured = message.dump() if isinstance(message, chat.StructuredMessage) else row
-            if structured.get("content") != row.get("content"):  # A field with an alias does this.
+            if isinstance(message, chat.StructuredMessage) and (
+                message.dump()["content"] != row["content"]  # A field with an alias can do this.
+            ):
                 raise ValueError(f"its {kind} does not read back equal")
         except Exception as error:
             cause = " ".join(str(error).split()).partition(" [type=")[0]

@@ -145,7 +145,7 @@ async def test_a_participants_memory_is_saved():
         return team([team([agent("writer", memory=[memory])], name="inner"), "boss"])
 
     saved = ListMemory(memory_contents=[MemoryContent(content="Tea.", mime_type="text/plain")])
-    await restore(build(restored := ListMemory()), await snapshot(build(saved)))
+    await restore(build(restored := ListMemory()), await snapshot(await talked(build(saved))))
     assert restored.content == saved.content
 
 
