@@ -5,6 +5,7 @@ database row, runs it, and stores it again.
 """
 
 import argparse
+import asyncio
 import hashlib
 import logging
 import os
@@ -152,6 +153,7 @@ async def _main() -> None:
         # No access log: every path holds a session's id.
         config = uvicorn.Config(create_app(model, engine), "127.0.0.1", args.port, access_log=False)
         await uvicorn.Server(config).serve()
+        await asyncio.sleep(0)  # uvicorn passes Ctrl-C on. It must land here, not in the cleanup.
     finally:
         await engine.dispose()
         await model.close()

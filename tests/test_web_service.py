@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+import signal
 import socket
 import sqlite3
 import stat
@@ -247,3 +248,18 @@ def test_it_starts_only_with_a_model_and_a_database_that_it_knows():
         *MODULE, "--offline", DATABASE_URL="mysql://u:SECRET@localhost/d"
     ).stderr.splitlines()
     assert "DATABASE_URL" in line and "SECRET" not in line
+
+
+@posix_only
+def test_ctrl_c_stops_the_server_without_a_traceback(launch):
+    # A test run in the background inherits an ignored SIGINT, so turn it back on.
+    code = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("recipes.web_service", run_name="__main__")
+"""
+    [worker] = launch("", command=("-c", code))
+    worker.new()
+    worker.process.send_signal(signal.SIGINT)
+    log = finish(worker.process).stderr
+    assert log.endswith("Interrupted.\n") and "Traceback" not in log
