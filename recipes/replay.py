@@ -50,15 +50,16 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) ->
         state["llm_context"]["messages"] += await _history(target.name, log, doubts)
     else:
         *seats, manager = state["agent_states"].values()
+        thread = [row.message.dump() for row in log]
         last_row = {row.speaker: number for number, row in enumerate(log, 1)}
         for member, seat in zip(members, seats, strict=True):
             # A participant reads what others said only when its next turn begins.
             read = last_row.get(member.name, 0)
-            seat["message_buffer"] = [row.message.dump() for row in log[read:] if row.public]
+            seat["message_buffer"] = [thread[i] for i in range(read, len(log)) if log[i].public]
             if isinstance(member, AssistantAgent):
                 history = await _history(member.name, log[:read], doubts)
                 seat["agent_state"]["llm_context"]["messages"] += history
-        manager["message_thread"] = [row.message.dump() for row in log]
+        manager["message_thread"] = thread
         manager.update(_whose_turn(target, [member.name for member in members], log))
 
     for doubt in dict.fromkeys(doubts):
