@@ -79,7 +79,7 @@ async def test_other_participants_are_named_even_when_changes_are_allowed(names,
     saved = await talked(team())
     with pytest.raises(StateError, match=cause):
         await restore(team(names), await snapshot(saved), allow_changes=True)
-    if "moved," not in cause.replace("removed", ""):  # A bare state has only the names.
+    if set(names) != {"writer", "critic"}:  # A bare state has the names, but not their order.
         with pytest.raises(StateError, match=cause):
             await restore(team(names), await bare(saved), allow_changes=True)
 
