@@ -1,7 +1,14 @@
 """Save an AutoGen agent's conversation, and resume it in a brand-new agent.
 
-python state_persistence.py                                  the demo
-python state_persistence.py --session chat.json "message"    one turn of a saved chat
+AutoGen does this with two calls, and any JSON store can stand between them:
+
+    state = await old_agent.save_state()
+    await new_agent.load_state(state)
+
+Run this file to see them work:
+
+    python state_persistence.py                                  the demo
+    python state_persistence.py --session chat.json "message"    one turn of a saved chat
 """
 
 import argparse
@@ -15,10 +22,18 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -62,16 +77,7 @@ async def demo(model: ChatCompletionClient, color: str) -> int:
 
     print("\n--- Control: A new agent that loaded nothing ---")
     guess = await _say(build_agent(model), question)
-
-    names_color = re.compile(rf"(?<![a-z]){re.escape(color)}(?![a-z])", re.IGNORECASE).search
-    if not names_color(answer):
-        print(f"\nFAIL: the restored agent did not recall {color}.")
-        return 1
-    if names_color(guess):
-        print(f"\nUNCLEAR: both said {color}, so the model may be guessing. Try another --color.")
-    else:
-        print(f"\nPASS: only the restored agent knew {color}. In your own program, use session().")
-    return 0
+    return _verdict(color, answer, guess)
 
 
 def build_agent(model: ChatCompletionClient) -> AssistantAgent:
@@ -87,6 +93,21 @@ async def _say(agent: AssistantAgent, text: str) -> str:
     return reply
 
 
+def _verdict(color: str, answer: str, guess: str) -> int:
+    word = re.compile(rf"(?<![a-z]){re.escape(color)}(?![a-z])", re.IGNORECASE)
+    if not word.search(answer):
+        print(f"\nFAIL: the restored agent did not recall {color}.")
+        return 1
+    if word.search(guess):
+        print(f"\nUNCLEAR: both said {color}, so the model may be guessing. Try another --color.")
+    else:
+        print(f"\nPASS: only the restored agent knew {color}. In your own program, use session().")
+    return 0
+
+
+# ---- The lesson is over: those two calls are all that a resume needs. ----
+# The rest makes them safe against crashes, races and the wrong file. You can use it unread.
+
 # ---- The part to copy: session, save, load, snapshot, restore ----
 
 _KEY = "state_persistence"
@@ -95,6 +116,8 @@ _MAX_BYTES = 256 * 2**20
 _UPGRADE = " If an older AutoGen wrote it, convert it with python -m recipes.upgrade_state."
 _LOSSY = {"SocietyOfMindAgent", "GraphFlow", "MagenticOneGroupChat"}
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
+_State = Mapping[str, Any]
+_Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _setup().
 
 
 class StateError(Exception):
@@ -141,148 +164,194 @@ async def snapshot(target: ChatAgent | Team) -> bytes:
     """Return AutoGen's own state as JSON, plus one key for the setup and the memories."""
     with _refusing("the state would not come back"):
         state = await target.save_state()
-        if _KEY in state:
-            raise ValueError(f"its own key {_KEY} is reserved")
         parts = await _inspect(target)
-        _check(target.name, state, state)
-        for part in parts:
-            for dump in (m.dump() for m in part.thread if type(m) is not TextMessage):
-                if part.factory.create(dump).dump() != dump:  # A field with an alias can do this.
-                    raise ValueError(f"a {dump['type']} does not read back equal")
-        document = {**state, _KEY: {"format": _FORMAT, "setup": [part.setup for part in parts]}}
-        text = json.dumps(document, ensure_ascii=False, allow_nan=False, check_circular=False)
-        if state.get("type") == "AssistantAgentState":  # Its messages are many, and checked above.
-            document["llm_context"] = {**state["llm_context"], "messages": []}
-        if json.loads(json.dumps(document)) != document:
-            raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
-    data = text.encode(errors="backslashreplace")  # Half an emoji becomes a JSON escape.
-    _check_size(len(data))
-    for name in [part.setup["name"] for part in parts if part.lossy]:
-        warning = f"AutoGen's state leaves out part of {name}, so a resume may not be exact."
-        warnings.warn(warning, stacklevel=2)
+        _check_state(target.name, state, like=state)
+        _check_threads(parts)
+        data = _serialize(state, parts)
+    _warn_of_losses(parts)
     return data
 
 
 async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool = False) -> None:
     """Load a snapshot or a bare save_state() dict, or raise StateError and change nothing."""
     state, setups = _parse(data)
-    own = copy.deepcopy(await target.save_state())
+    before = copy.deepcopy(await target.save_state())
     parts = await _inspect(target)
-    if any(part.used for part in parts):
-        raise StateError(f"{target.name} already holds a conversation. Build a new team.")
-    changes, memories = [], []
+    _check_unused(target.name, parts)
     with _refusing("the state is malformed", hint="" if setups else _UPGRADE):
-        for part, setup in zip(parts, setups, strict=True) if setups else []:
-            changes += _compare(setup, part.setup)
-            for name, items in setup["memory"].items():
-                memories.append((name, part.memories.get(name), list(map(_unpack, items))))
-        if changes and not allow_changes:
-            raise StateError(
-                f"the state was saved by a different setup: {', '.join(changes)}. "
-                "Pass allow_changes=True to go on anyway."
-            )
-        _check(target.name, state, own)
-        # A selector's load_state only ever adds to its context, so that needs an undo of its own.
-        undo = [(p.selector, await p.selector.save_state()) for p in parts if p.selector]
-        try:
-            await target.load_state(state)
-        except BaseException:
-            for holder, before in [(target, own), *undo]:
-                await holder.load_state(before)
-            raise
-    for name, memory, contents in memories:
-        if memory:
-            memory.content[:] = contents  # In place, since a tool may hold the list.
-        elif contents:
-            warnings.warn(f"The saved memory {name} has no place to go, and is lost.", stacklevel=2)
+        if setups:
+            _check_setups(setups, parts, allow_changes)
+        _check_state(target.name, state, like=before)
+        memories = [_unpack_memories(setup) for setup in setups]
+        await _load_or_undo(target, state, before, parts)
+    _fill_memories(parts, memories)
 
 
-# ---- The part to copy, continued: the checks and the safe write ----
+# ---- The part to copy: what a state does not show ----
+# AutoGen has no public way to ask for these facts. All reads of its private attributes are here.
 
 
 @dataclass
 class _Part:
-    """One agent or team within a target, and the facts about it that its state leaves out."""
+    """One agent or team within a target."""
 
-    setup: dict[str, Any]
-    memories: dict[str, ListMemory]
+    kind: str
+    name: str
+    prompt: str | None = None
+    schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
+    memories: dict[str, ListMemory] = field(default_factory=dict)
+    members: Sequence[ChatAgent | Team] = ()
     lossy: bool = False  # AutoGen does not save all of it.
-    used: bool = False  # A team that holds a conversation.
-    thread: Collection[BaseMessage] = ()
-    factory: Any = None  # What a team reads its thread back with.
-    selector: ChatCompletionContext | None = None
+    used: bool = False  # It holds a conversation that load_state() would not replace.
+    thread: Sequence[BaseMessage] = ()  # A team's messages.
+    factory: Any = None  # What a team reads its messages back with.
+    selector: ChatCompletionContext | None = None  # What a selector's model reads.
 
 
 async def _inspect(target: Any) -> list[_Part]:
-    """The target, then all within it. AutoGen has no public way to ask: private reads go here."""
-    kinds = {c.__name__ for c in type(target).__mro__ if c.__module__.startswith("autogen_")}
-    saves_nothing = type(target).save_state is BaseChatAgent.save_state
-    part = _Part(setup={}, memories={})
-    part.lossy = bool(kinds & _LOSSY) or (saves_nothing and "UserProxyAgent" not in kinds)
-    prompt, schemas, members, memories = None, [], [], part.memories
+    """Describe the target, and then each agent or team within it."""
+    kinds = _kinds(target)
+    part = _Part(type(target).__name__, target.name, lossy=_is_lossy(target))
     if "AssistantAgent" in kinds:
-        prompt = "\n".join(message.content for message in target._system_messages)
-        schemas = [tool.schema for tool in target._handoff_tools]
-        for bench in target._workbench:
-            schemas += await bench.list_tools()
-            # A tool with a state of its own, such as an AgentTool. The agent does not save it.
-            tools = [tool for tool in getattr(bench, "_tools", []) if isinstance(tool, BaseTool)]
-            part.lossy |= any(type(t).save_state_json != BaseTool.save_state_json for t in tools)
-        for place, memory in enumerate(target._memory or [], 1):
-            if isinstance(memory, ListMemory):
-                memories[memory.name + (f" #{place}" if memory.name in memories else "")] = memory
-    elif "OpenAIAgent" in kinds:
-        prompt, schemas = target._instructions, target.tools
-    elif "SocietyOfMindAgent" in kinds:
-        members = [target._team]
+        await _inspect_assistant(target, part)
     elif "BaseGroupChat" in kinds:
-        if target._is_running:
-            raise StateError(f"{target.name} is running. Wait until its run has ended.")
-        address = AgentId(target._group_chat_manager_topic_type, target._team_id)
-        manager = await target._runtime.try_get_underlying_agent_instance(address)
-        members, part.factory = target._participants, target._message_factory
-        part.thread, part.used = manager._message_thread, bool(manager._message_thread)
-        if "SelectorGroupChat" in kinds:
-            context = manager._model_context  # It can come from another team, if it is shared.
-            part.used |= context._messages not in ([], context._initial_messages)
-            prompt, part.selector = target._selector_prompt, context
-    part.setup = {
-        "kind": type(target).__name__,
-        "name": target.name,
-        "system_message": prompt,
-        "tools": dict(map(_fingerprint, schemas)),
-        "participants": [member.name for member in members],
-        "memory": {name: list(map(_pack, memory.content)) for name, memory in memories.items()},
+        await _inspect_team(target, part)
+    elif "SocietyOfMindAgent" in kinds:
+        part.members = [target._team]
+    elif "OpenAIAgent" in kinds:
+        part.prompt = target._instructions
+        part.schemas = target.tools
+
+    parts = [part]
+    for member in part.members:
+        parts += await _inspect(member)
+    return parts
+
+
+async def _inspect_assistant(agent: Any, part: _Part) -> None:
+    part.prompt = "\n".join(message.content for message in agent._system_messages)
+    part.schemas = [tool.schema for tool in agent._handoff_tools]
+    for workbench in agent._workbench:
+        part.schemas += await workbench.list_tools()
+        if _has_state(workbench):
+            part.lossy = True
+    for place, memory in enumerate(agent._memory or [], 1):
+        if isinstance(memory, ListMemory):
+            name = f"{memory.name} #{place}" if memory.name in part.memories else memory.name
+            part.memories[name] = memory
+
+
+async def _inspect_team(team: Any, part: _Part) -> None:
+    if team._is_running:
+        raise StateError(f"{team.name} is running. Wait until its run has ended.")
+    address = AgentId(team._group_chat_manager_topic_type, team._team_id)
+    manager = await team._runtime.try_get_underlying_agent_instance(address)
+    part.members = team._participants
+    part.factory = team._message_factory
+    part.thread = manager._message_thread
+    part.used = bool(part.thread)
+    if "SelectorGroupChat" in _kinds(team):
+        part.prompt = team._selector_prompt
+        part.selector = context = manager._model_context
+        if context._messages not in ([], context._initial_messages):  # Another team may share it.
+            part.used = True
+
+
+def _is_lossy(target: Any) -> bool:
+    kinds = _kinds(target)
+    saves_nothing = type(target).save_state is BaseChatAgent.save_state
+    return bool(kinds & _LOSSY) or (saves_nothing and "UserProxyAgent" not in kinds)
+
+
+def _has_state(workbench: Any) -> bool:
+    """Whether it holds a tool with a state of its own, such as an AgentTool."""
+    tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
+    return any(type(tool).save_state_json is not BaseTool.save_state_json for tool in tools)
+
+
+def _kinds(value: object) -> set[str]:
+    """The AutoGen classes of a value, by name, since some need extra packages to be imported."""
+    return {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("autogen_")}
+
+
+# ---- The part to copy: the steps of snapshot ----
+
+
+def _check_threads(parts: list[_Part]) -> None:
+    """Refuse a team's message that would read back changed, as a field with an alias can."""
+    for part in parts:
+        for message in part.thread:
+            if type(message) is TextMessage:
+                continue
+            dump = message.dump()
+            if part.factory.create(dump).dump() != dump:
+                raise ValueError(f"a {dump['type']} does not read back equal")
+
+
+def _serialize(state: _State, parts: list[_Part]) -> bytes:
+    if _KEY in state:
+        raise ValueError(f"its own key {_KEY} is reserved")
+    document = {**state, _KEY: {"format": _FORMAT, "setup": [_setup(part) for part in parts]}}
+    text = json.dumps(document, ensure_ascii=False, allow_nan=False, check_circular=False)
+    _check_json_of_all_but_the_history(document)
+    data = text.encode(errors="backslashreplace")  # Half an emoji becomes a JSON escape.
+    _check_size(len(data))
+    return data
+
+
+def _check_json_of_all_but_the_history(document: _State) -> None:
+    """An agent's history is long, and _check_history() has seen it, so skipping it saves time."""
+    if document.get("type") == "AssistantAgentState":
+        document = {**document, "llm_context": {**document["llm_context"], "messages": []}}
+    if json.loads(json.dumps(document)) != document:
+        raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
+
+
+def _setup(part: _Part) -> _Setup:
+    return {
+        "kind": part.kind,
+        "name": part.name,
+        "system_message": part.prompt,
+        "tools": {_tool_name(schema): _fingerprint(schema) for schema in part.schemas},
+        "participants": [member.name for member in part.members],
+        "memory": {name: _pack_memory(memory) for name, memory in part.memories.items()},
     }
-    return [part] + [inner for member in members for inner in await _inspect(member)]
 
 
-def _fingerprint(schema: Mapping[str, Any]) -> tuple[str, str]:
-    """A tool's name and a hash, since a schema can hold a key in a default value or a URL."""
-    name = schema.get("name") or schema.get("server_label") or schema["type"]
+def _tool_name(schema: Mapping[str, Any]) -> str:
+    return str(schema.get("name") or schema.get("server_label") or schema["type"])
+
+
+def _fingerprint(schema: Mapping[str, Any]) -> str:
+    """A hash, since a tool's schema can hold a key in a default value or a URL."""
     lasting = {k: v for k, v in schema.items() if k not in ("headers", "authorization")}
-    return name, hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
 
 
-def _pack(item: MemoryContent) -> dict[str, Any]:
+def _pack_memory(memory: ListMemory) -> list[dict[str, Any]]:
     """Not model_dump(), which would bring an image back as a dict and an enum as a string."""
-    return {**dict(item), "mime_type": str(item.mime_type)}
+    return [{**dict(item), "mime_type": str(item.mime_type)} for item in memory.content]
 
 
-def _unpack(item: dict[str, Any]) -> MemoryContent:
-    mime_type = {str(m): m for m in MemoryMimeType}.get(item["mime_type"], item["mime_type"])
-    return MemoryContent.model_validate({**item, "mime_type": mime_type})
+def _warn_of_losses(parts: list[_Part]) -> None:
+    for part in parts:
+        if part.lossy:
+            loss = f"AutoGen's state leaves out part of {part.name}, so a resume may not be exact."
+            warnings.warn(loss, stacklevel=3)
 
 
-def _parse(data: bytes) -> tuple[dict[str, Any], list[dict[str, Any]] | None]:
-    """Split the data into AutoGen's state and our setups, which a bare state lacks."""
+# ---- The part to copy: the steps of restore ----
+
+
+def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
+    """Split the data into AutoGen's state and our setups, of which a bare state has none."""
     _check_size(len(data))
     with _refusing("the state is empty, cut short or not JSON"):
         state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
     if not isinstance(state, dict) or not state:
         raise StateError("this is JSON, but not the state of an agent or a team.")
     if _KEY not in state:
-        return state, None
+        return state, []
     with _refusing(f"the state's {_KEY} key is malformed"):
         extra = state.pop(_KEY)
         if extra["format"] > _FORMAT:
@@ -292,68 +361,154 @@ def _parse(data: bytes) -> tuple[dict[str, Any], list[dict[str, Any]] | None]:
         return state, extra["setup"]
 
 
-def _compare(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Refuse another target. Return the changes that allow_changes can accept."""
-    name = now["name"]
-    if (saved["kind"], saved["name"]) != (now["kind"], name):
+def _check_unused(name: str, parts: list[_Part]) -> None:
+    if any(part.used for part in parts):
+        raise StateError(f"{name} already holds a conversation. Build a new team.")
+
+
+def _check_setups(setups: list[_Setup], parts: list[_Part], allow_changes: bool) -> None:
+    changes = []
+    for saved, part in zip(setups, parts, strict=True):
+        _check_owner(saved, part)
+        changes += _changes(saved, part)
+    if changes and not allow_changes:
+        raise StateError(
+            f"the state was saved by a different setup: {', '.join(changes)}. "
+            "Pass allow_changes=True to go on anyway."
+        )
+
+
+def _check_owner(saved: _Setup, part: _Part) -> None:
+    """Refuse the state of another agent or team. allow_changes does not cover this."""
+    if (saved["kind"], saved["name"]) != (part.kind, part.name):
         owner = f"{saved['kind']} {saved['name']!r}"
-        raise StateError(f"the state belongs to {owner}, not to {now['kind']} {name!r}.")
-    old, new = saved["participants"], now["participants"]
+        raise StateError(f"the state belongs to {owner}, not to {part.kind} {part.name!r}.")
+    old, new = saved["participants"], [member.name for member in part.members]
     if old != new:
-        moves = [f"{a} was moved" for a, b in zip(old, new, strict=False) if a != b]
-        moves = _differences("participant", old, new) or moves
-        raise StateError(f"the state is of another team than {name}: {', '.join(moves)}.")
-    changes = _differences(f"{name}'s memory", saved["memory"], now["memory"])
-    changes += _differences(f"{name}'s tool", saved["tools"], now["tools"])
-    for tool, digest in now["tools"].items():
-        if saved["tools"].get(tool, digest) != digest:
-            changes.append(f"{name}'s tool {tool} changed")
-    if saved["system_message"] != now["system_message"]:
-        changes.append(f"{name}'s system message changed")
+        moves = _differences("participant", old, new)
+        if not moves:
+            moves = [f"{a} was moved" for a, b in zip(old, new, strict=True) if a != b]
+        raise StateError(f"the state is of another team than {part.name}: {', '.join(moves)}.")
+
+
+def _changes(saved: _Setup, part: _Part) -> list[str]:
+    """The differences that allow_changes can accept, in words."""
+    tools = {_tool_name(schema): schema for schema in part.schemas}
+    changes = _differences(f"{part.name}'s memory", saved["memory"], part.memories)
+    changes += _differences(f"{part.name}'s tool", saved["tools"], tools)
+    for name, schema in tools.items():
+        if name in saved["tools"] and saved["tools"][name] != _fingerprint(schema):
+            changes.append(f"{part.name}'s tool {name} changed")
+    if saved["system_message"] != part.prompt:
+        changes.append(f"{part.name}'s system message changed")
     return changes
 
 
 def _differences(what: str, old: Collection[str], new: Collection[str]) -> list[str]:
     removed = [f"{what} {name} was removed" for name in old if name not in new]
-    return removed + [f"{what} {name} was added" for name in new if name not in old]
+    added = [f"{what} {name} was added" for name in new if name not in old]
+    return removed + added
 
 
-def _check(name: str, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """Refuse what load_state() would take without a word. `own` is the target's present state."""
-    kind, own_kind = str(state.get("type")), str(own.get("type"))
+async def _load_or_undo(
+    target: ChatAgent | Team, state: _State, before: _State, parts: list[_Part]
+) -> None:
+    # A selector's load_state() only ever adds to its context, so that needs an undo of its own.
+    contexts = [part.selector for part in parts if part.selector]
+    contexts_before = [await context.save_state() for context in contexts]
+    try:
+        await target.load_state(state)
+    except BaseException:
+        await target.load_state(before)
+        for context, context_before in zip(contexts, contexts_before, strict=True):
+            await context.load_state(context_before)
+        raise
+
+
+def _unpack_memories(setup: _Setup) -> dict[str, list[MemoryContent]]:
+    return {name: [_unpack(item) for item in items] for name, items in setup["memory"].items()}
+
+
+def _unpack(item: dict[str, Any]) -> MemoryContent:
+    known = {str(each): each for each in MemoryMimeType}
+    mime_type = known.get(item["mime_type"], item["mime_type"])
+    return MemoryContent.model_validate({**item, "mime_type": mime_type})
+
+
+def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]]]) -> None:
+    for part, memories in zip(parts, saved, strict=False):  # A bare state has saved none.
+        for name, contents in memories.items():
+            if name in part.memories:
+                part.memories[name].content[:] = contents  # In place: a tool may hold the list.
+            elif contents:
+                loss = f"The saved memory {name} has no place to go, and is lost."
+                warnings.warn(loss, stacklevel=3)
+
+
+# ---- The part to copy: the checks that both use, and the safe write ----
+
+
+def _check_state(name: str, state: _State, like: _State) -> None:
+    """Refuse what load_state() would take without a word. `like` is the target's own state."""
+    for member, saved, own in _side_by_side(name, state, like):
+        _check_type(member, saved, own)
+        if _is_built_in(own):  # A custom agent's load_state() is the judge of its own state.
+            _check_fields(member, saved, own)
+
+
+def _side_by_side(name: str, state: _State, like: _State) -> Iterator[tuple[str, _State, _State]]:
+    """Yield two states of a target, and then the two states of each agent or team within it."""
+    yield name, state, like
+    if like.get("type") == "TeamState":
+        for member, inner in like["agent_states"].items():
+            yield from _side_by_side(member, state["agent_states"][member], inner)
+    elif _is_built_in(like):
+        for key in like.keys() & {"agent_state", "inner_team_state"}:
+            yield from _side_by_side(name, state[key], like[key])
+
+
+def _is_built_in(state: _State) -> bool:
+    return state.get("type") in autogen_agentchat.state.__all__
+
+
+def _check_type(name: str, saved: _State, own: _State) -> None:
+    kind, own_kind = str(saved.get("type")), str(own.get("type"))
+    # In a custom agent's state, "type" can mean anything. AutoGen's types all end in "State".
     if kind != own_kind and (kind.endswith("State") or own_kind.endswith("State")):
         raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.")
-    if kind not in autogen_agentchat.state.__all__:
-        return  # A custom agent's load_state() is the judge of its own state.
-    if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - state.keys():
+
+
+def _check_fields(name: str, saved: _State, own: _State) -> None:
+    kind = saved["type"]
+    if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - saved.keys():
         raise ValueError(f"{name}'s {kind} has no {min(missing)}")
-    if state["version"] not in ("1.0.0", own["version"]):
-        raise StateError(f"{name}'s state has the unknown version {state['version']}.")
+    if saved["version"] not in ("1.0.0", own["version"]):
+        raise StateError(f"{name}'s state has the unknown version {saved['version']}.")
     if "messages" in own.get("llm_context", ()):
-        _check_history(name, state["llm_context"]["messages"])
+        _check_history(name, saved["llm_context"]["messages"])
     if kind == "TeamState":
-        if moves := _differences("participant", state["agent_states"], own["agent_states"]):
-            hint = _UPGRADE if any("/" in key for key in state["agent_states"]) else ""
-            raise StateError(f"the state is of another team than {name}: {', '.join(moves)}.{hint}")
-        for member, inner in own["agent_states"].items():
-            _check(member, state["agent_states"][member], inner)
-    for key in own.keys() & {"agent_state", "inner_team_state"}:
-        _check(name, state[key], own[key])
+        _check_members(name, saved["agent_states"], own["agent_states"])
+
+
+def _check_members(name: str, saved: Collection[str], own: Collection[str]) -> None:
+    if moves := _differences("participant", saved, own):
+        hint = _UPGRADE if any("/" in key for key in saved) else ""  # Old keys are name/team_id.
+        raise StateError(f"the state is of another team than {name}: {', '.join(moves)}.{hint}")
 
 
 def _check_history(name: str, messages: list[dict[str, Any]]) -> None:
     """Refuse a history that the model's API would reject on every later turn."""
-    waiting: set[str] = set()
+    waiting: set[str] = set()  # The ids of tool calls with no result yet.
     for message in messages:
         kind, content = message["type"], message["content"]
         if kind == "FunctionExecutionResultMessage":
             waiting -= {result["call_id"] for result in content}
         elif waiting:
-            break
-        elif not isinstance(content, str):
-            if not isinstance(content, list):
-                raise ValueError(f"{name} has a {kind} with no text")
-            waiting = {call["id"] for call in content if kind == "AssistantMessage"}
+            break  # Results have to come straight after their calls.
+        elif not isinstance(content, (str, list)):
+            raise ValueError(f"{name} has a {kind} with no text")
+        elif kind == "AssistantMessage" and isinstance(content, list):
+            waiting = {call["id"] for call in content}
     if waiting:
         raise StateError(f"{name}'s tool call {min(waiting)} has no result. Save between runs.")
 
@@ -397,9 +552,10 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _make_folder(folder: Path) -> None:
-    for missing in [each for each in (*reversed(folder.parents), folder) if not each.exists()]:
-        missing.mkdir(exist_ok=True)
-        _flush_folder(missing.parent)
+    for each in [*reversed(folder.parents), folder]:
+        if not each.exists():
+            each.mkdir(exist_ok=True)
+            _flush_folder(each.parent)
 
 
 def _flush_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Print the tables of docs/benchmarks.md: pip install -e ".[bench]", python tests/benchmark.py"""
+"""Print the tables of docs/benchmarks.md, which says how to run this."""
 
 import asyncio
 import gc
@@ -15,10 +15,10 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # Recipes are used from the clone.
+sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the clone.
 
-from benchmark_faults import lost_in_races, unreadable_after_kills
-from benchmark_stores import LOCAL, PEERS, Log, OpenAIAgents, Ours, Plain
+from faults import lost_in_races, unreadable_after_kills
+from stores import LOCAL, PEERS, Log, OpenAIAgents, Ours, Plain
 
 ROUNDS = {100: 21, 1_000: 21, 10_000: 21, 100_000: 7}
 PACKAGES = [

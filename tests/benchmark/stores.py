@@ -1,4 +1,4 @@
-"""The ways to keep a conversation that benchmark.py compares, each used as its docs say.
+"""The ways to keep a conversation that run.py compares, each used as its docs say.
 
 Texts alternate between the user and the assistant. Only `persist` and `resume` are timed.
 """

@@ -7,7 +7,7 @@ import random
 import time
 from contextlib import asynccontextmanager
 
-from benchmark_stores import Ours, Plain
+from stores import Ours, Plain
 
 from state_persistence import StandIn, StateError, build_agent, session
 

@@ -1,8 +1,8 @@
 """The benchmark checks what it times. No test asserts on a time."""
 
 import pytest
-from benchmark import measure
-from benchmark_stores import LOCAL, Plain
+from run import measure
+from stores import LOCAL, Plain
 from support import posix_only
 
 pytestmark = posix_only
