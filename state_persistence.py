@@ -21,8 +21,10 @@ import os
 import re
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import (
+    AsyncGenerator,
     AsyncIterator,
     Callable,
     Collection,
@@ -40,12 +42,12 @@ from typing import Any, NoReturn, TypeVar
 import autogen_agentchat.state
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.messages import BaseMessage, TextMessage
+from autogen_agentchat.messages import BaseMessage, MultiModalMessage, TextMessage
 from autogen_core import AgentId
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, RequestUsage
-from autogen_core.tools import BaseTool
+from autogen_core.tools import BaseTool, Workbench
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from dotenv import load_dotenv
 from filelock import AsyncFileLock
@@ -114,7 +116,6 @@ _KEY = "state_persistence"
 _FORMAT = 1
 _MAX_BYTES = 256 * 2**20
 _UPGRADE = " If an older AutoGen wrote it, convert it with python -m recipes.upgrade_state."
-_LOSSY = {"SocietyOfMindAgent", "GraphFlow", "MagenticOneGroupChat"}
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
 _State = Mapping[str, Any]
 _Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _setup().
@@ -168,7 +169,7 @@ async def snapshot(target: ChatAgent | Team) -> bytes:
         _check_state(target.name, state, like=state)
         _check_threads(parts)
         data = _serialize(state, parts)
-    _warn_of_losses(parts)
+    await _warn_of_losses(parts)
     return data
 
 
@@ -185,6 +186,7 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
         memories = [_unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
     _fill_memories(parts, memories)
+    await _warn_of_unplaced(target, state, before)
 
 
 # ---- The part to copy: what a state does not show ----
@@ -195,23 +197,29 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
 class _Part:
     """One agent or team within a target."""
 
-    kind: str
-    name: str
+    target: Any
     prompt: str | None = None
     schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
     memories: dict[str, ListMemory] = field(default_factory=dict)
     members: Sequence[ChatAgent | Team] = ()
-    lossy: bool = False  # AutoGen does not save all of it.
     used: bool = False  # It holds a conversation that load_state() would not replace.
     thread: Sequence[BaseMessage] = ()  # A team's messages.
     factory: Any = None  # What a team reads its messages back with.
     selector: ChatCompletionContext | None = None  # What a selector's model reads.
 
+    @property
+    def name(self) -> str:
+        return str(self.target.name)
+
+    @property
+    def kind(self) -> str:
+        return type(self.target).__name__
+
 
 async def _inspect(target: Any) -> list[_Part]:
     """Describe the target, and then each agent or team within it."""
     kinds = _kinds(target)
-    part = _Part(type(target).__name__, target.name, lossy=_is_lossy(target))
+    part = _Part(target)
     if "AssistantAgent" in kinds:
         await _inspect_assistant(target, part)
     elif "BaseGroupChat" in kinds:
@@ -221,6 +229,8 @@ async def _inspect(target: Any) -> list[_Part]:
     elif "OpenAIAgent" in kinds:
         part.prompt = target._instructions
         part.schemas = target.tools
+    elif kinds & {"AzureAIAgent", "OpenAIAssistantAgent"}:
+        part.used = target._thread is not None  # load_state() leaves a live thread in place.
 
     parts = [part]
     for member in part.members:
@@ -233,8 +243,6 @@ async def _inspect_assistant(agent: Any, part: _Part) -> None:
     part.schemas = [tool.schema for tool in agent._handoff_tools]
     for workbench in agent._workbench:
         part.schemas += await workbench.list_tools()
-        if _has_state(workbench):
-            part.lossy = True
     for place, memory in enumerate(agent._memory or [], 1):
         if isinstance(memory, ListMemory):
             name = f"{memory.name} #{place}" if memory.name in part.memories else memory.name
@@ -257,16 +265,57 @@ async def _inspect_team(team: Any, part: _Part) -> None:
             part.used = True
 
 
-def _is_lossy(target: Any) -> bool:
+async def _cures(target: Any) -> list[str]:
+    """What to do about each thing that the target's own save_state() leaves out."""
+    cures = []
+    if kind := await _incomplete_kind(target):
+        cures.append(f"Import {kind} from recipes.full_state, which saves the rest.")
+    elif _inherits(target, BaseChatAgent.save_state) and "UserProxyAgent" not in _kinds(target):
+        cures.append("Give its class a save_state and a load_state.")
+    if _kinds(target) & {"AssistantAgent", "CodeExecutorAgent", "SocietyOfMindAgent"}:
+        context = target.model_context
+        keeps_more = not _inherits(context, ChatCompletionContext.add_message)
+        if keeps_more and _inherits(context, ChatCompletionContext.save_state):
+            cures.append("Give its model context a save_state and a load_state.")
+    return cures
+
+
+async def _incomplete_kind(target: Any) -> str | None:
+    """The name of the target's AutoGen class, if that class saves only a part of it."""
+    if getattr(target, "saves_full_state", False):
+        return None
     kinds = _kinds(target)
-    saves_nothing = type(target).save_state is BaseChatAgent.save_state
-    return bool(kinds & _LOSSY) or (saves_nothing and "UserProxyAgent" not in kinds)
+    if "AssistantAgent" in kinds:
+        has_canvas = any("TextCanvasMemory" in _kinds(memory) for memory in target._memory or [])
+        has_tool_state = any([await _has_state(workbench) for workbench in target._workbench])
+        return "AssistantAgent" if has_canvas or has_tool_state else None
+    incomplete = kinds & {"GraphFlow", "SocietyOfMindAgent"}
+    if _inherits(target, BaseChatAgent.save_state):
+        incomplete |= kinds & {"CodeExecutorAgent", "MessageFilterAgent"}
+    return min(incomplete, default=None)
 
 
-def _has_state(workbench: Any) -> bool:
-    """Whether it holds a tool with a state of its own, such as an AgentTool."""
+async def _has_state(workbench: Workbench) -> bool:
+    """Whether the workbench has a state, or holds a tool that has one, such as an AgentTool."""
     tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
-    return any(type(tool).save_state_json is not BaseTool.save_state_json for tool in tools)
+    if not all(_inherits(tool, BaseTool.save_state_json) for tool in tools):
+        return True
+    try:
+        return _holds_data(await workbench.save_state())
+    except Exception:
+        return True  # It cannot tell us, which is no reason to lose the turn.
+
+
+def _holds_data(state: object) -> bool:
+    """False for a state that has only labels, such as {"type": "...", "tools": {"add": {}}}."""
+    if isinstance(state, Mapping):
+        return any(_holds_data(state[key]) for key in state.keys() - {"type", "version"})
+    return state is not None
+
+
+def _inherits(value: object, method: Callable[..., Any]) -> bool:
+    """Whether the value's class uses this method of a base class, and has none of its own."""
+    return getattr(type(value), method.__name__) is method
 
 
 def _kinds(value: object) -> set[str]:
@@ -281,10 +330,12 @@ def _check_threads(parts: list[_Part]) -> None:
     """Refuse a team's message that would read back changed, as a field with an alias can."""
     for part in parts:
         for message in part.thread:
-            if type(message) is TextMessage:
-                continue
+            if type(message) in (TextMessage, MultiModalMessage):
+                continue  # These always read back, and to encode an image again is slow.
             dump = message.dump()
-            if part.factory.create(dump).dump() != dump:
+            read_back = part.factory.create(dump)
+            # Either test is enough: a set has no order to dump, and an image has no ==.
+            if read_back != message and read_back.dump() != dump:
                 raise ValueError(f"a {dump['type']} does not read back equal")
 
 
@@ -323,6 +374,13 @@ def _tool_name(schema: Mapping[str, Any]) -> str:
 
 
 def _fingerprint(schema: Mapping[str, Any]) -> str:
+    """Python 3.13 strips a docstring's indentation, so a description's spacing does not count."""
+    if description := schema.get("description"):
+        schema = {**schema, "description": " ".join(description.split())}
+    return _hash(schema)
+
+
+def _hash(schema: Mapping[str, Any]) -> str:
     """A hash, since a tool's schema can hold a key in a default value or a URL."""
     lasting = {k: v for k, v in schema.items() if k not in ("headers", "authorization")}
     return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
@@ -333,11 +391,11 @@ def _pack_memory(memory: ListMemory) -> list[dict[str, Any]]:
     return [{**dict(item), "mime_type": str(item.mime_type)} for item in memory.content]
 
 
-def _warn_of_losses(parts: list[_Part]) -> None:
+async def _warn_of_losses(parts: list[_Part]) -> None:
     for part in parts:
-        if part.lossy:
-            loss = f"AutoGen's state leaves out part of {part.name}, so a resume may not be exact."
-            warnings.warn(loss, stacklevel=3)
+        loss = f"AutoGen's state leaves out part of {part.name}, so a resume may not be exact."
+        for cure in await _cures(part.target):
+            warnings.warn(f"{loss} {cure}", stacklevel=3)
 
 
 # ---- The part to copy: the steps of restore ----
@@ -345,6 +403,8 @@ def _warn_of_losses(parts: list[_Part]) -> None:
 
 def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
     """Split the data into AutoGen's state and our setups, of which a bare state has none."""
+    if not isinstance(data, bytes | bytearray | str):
+        raise StateError(f"restore takes JSON as bytes, but it was given a {type(data).__name__}.")
     _check_size(len(data))
     with _refusing("the state is empty, cut short or not JSON"):
         state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
@@ -363,7 +423,7 @@ def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
 
 def _check_unused(name: str, parts: list[_Part]) -> None:
     if any(part.used for part in parts):
-        raise StateError(f"{name} already holds a conversation. Build a new team.")
+        raise StateError(f"{name} already holds a conversation. Build a new team or agent.")
 
 
 def _check_setups(setups: list[_Setup], parts: list[_Part], allow_changes: bool) -> None:
@@ -397,7 +457,8 @@ def _changes(saved: _Setup, part: _Part) -> list[str]:
     changes = _differences(f"{part.name}'s memory", saved["memory"], part.memories)
     changes += _differences(f"{part.name}'s tool", saved["tools"], tools)
     for name, schema in tools.items():
-        if name in saved["tools"] and saved["tools"][name] != _fingerprint(schema):
+        same = (_fingerprint(schema), _hash(schema))  # Some files hold a hash with the spacing.
+        if name in saved["tools"] and saved["tools"][name] not in same:
             changes.append(f"{part.name}'s tool {name} changed")
     if saved["system_message"] != part.prompt:
         changes.append(f"{part.name}'s system message changed")
@@ -443,6 +504,26 @@ def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]
             elif contents:
                 loss = f"The saved memory {name} has no place to go, and is lost."
                 warnings.warn(loss, stacklevel=3)
+
+
+async def _warn_of_unplaced(target: ChatAgent | Team, state: _State, before: _State) -> None:
+    # Ask the target again before warning, since an empty context may leave a key out.
+    if _unplaced(target.name, state, like=before):
+        for what in _unplaced(target.name, state, like=await target.save_state()):
+            warnings.warn(f"The saved {what} has no place to go, and is lost.", stacklevel=3)
+
+
+def _unplaced(name: str, state: _State, like: _State) -> list[str]:
+    """What recipes.full_state or a custom model context saved, and `like` has no key for."""
+    unplaced = []
+    for member, saved, own in _side_by_side(name, state, like):
+        if "full_state" not in own and _holds_data(saved.get("full_state")):
+            unplaced.append(f"full_state of {member}")
+        if own.get("type") == "AssistantAgentState":
+            for key, value in saved["llm_context"].items():
+                if key not in own["llm_context"] and _holds_data(value):
+                    unplaced.append(f"{key} of {member}'s model context")
+    return unplaced
 
 
 # ---- The part to copy: the checks that both use, and the safe write ----
@@ -505,9 +586,11 @@ def _check_history(name: str, messages: list[dict[str, Any]]) -> None:
             waiting -= {result["call_id"] for result in content}
         elif waiting:
             break  # Results have to come straight after their calls.
-        elif not isinstance(content, (str, list)):
+        elif isinstance(content, str):
+            continue
+        elif not isinstance(content, list):
             raise ValueError(f"{name} has a {kind} with no text")
-        elif kind == "AssistantMessage" and isinstance(content, list):
+        elif kind == "AssistantMessage":
             waiting = {call["id"] for call in content}
     if waiting:
         raise StateError(f"{name}'s tool call {min(waiting)} has no result. Save between runs.")
@@ -523,8 +606,10 @@ def _refusing(problem: str, hint: str = "") -> Iterator[None]:
     """Turn whatever goes wrong in the block into a StateError of one line."""
     try:
         yield
-    except StateError:
+    except (StateError, Warning):  # A warning is raised when the program makes warnings errors.
         raise
+    except MemoryError:
+        raise StateError("there is too little free memory for a state of this size.") from None
     except RecursionError:
         raise StateError("the state is nested too deeply.") from None
     except Exception as error:
@@ -572,6 +657,8 @@ def _flush_folder(folder: Path) -> None:
 
 _DEFAULT_MODEL = "gpt-6-luna"
 _TIMEOUT_SECONDS = 60
+# These call tools only with reasoning off. Others, such as gpt-6-astra, reject that setting.
+_NO_REASONING = re.compile(r"\bgpt-(6-luna|6-sol|5\.6)")
 
 
 class StandIn(ReplayChatCompletionClient):
@@ -583,6 +670,15 @@ class StandIn(ReplayChatCompletionClient):
         reply = f"Your favorite color is {colors[-1]}." if colors else "I do not know."
         usage = RequestUsage(prompt_tokens=0, completion_tokens=0)
         return CreateResult(finish_reason="stop", content=reply, usage=usage, cached=False)
+
+    async def create_stream(
+        self, messages: Collection[LLMMessage], **options: Any
+    ) -> AsyncGenerator[str | CreateResult, None]:
+        result = await self.create(messages, **options)
+        if isinstance(result.content, str):
+            for word in re.findall(r"\s*\S+", result.content):
+                yield word
+        yield result
 
 
 def choose_model(offline: bool = False, *, required: bool = False) -> ChatCompletionClient:
@@ -603,8 +699,7 @@ def choose_model(offline: bool = False, *, required: bool = False) -> ChatComple
     from autogen_ext.models.openai import OpenAIChatCompletionClient  # Slow, so only when needed.
 
     warnings.filterwarnings("ignore", "Resolved model mismatch")
-    # The default model calls tools only with reasoning off, and others can reject that setting.
-    options: Any = {"reasoning_effort": "none"} if name.startswith(_DEFAULT_MODEL) else {}
+    options: Any = {"reasoning_effort": "none"} if _NO_REASONING.search(name) else {}
     return OpenAIChatCompletionClient(
         model=name,
         api_key=key or "not-needed",
@@ -623,10 +718,13 @@ def choose_model(offline: bool = False, *, required: bool = False) -> ChatComple
 
 
 async def ask(agent: AssistantAgent, text: str) -> str:
-    """Run one turn and return the reply. AutoGen would count an empty one as a success."""
-    reply = (await agent.run(task=text)).messages[-1].to_text()
+    """Run one turn and return the reply. AutoGen would count a broken one as a success."""
+    _task, *said = (await agent.run(task=text)).messages
+    reply = said[-1].to_text()
     if not reply.strip():
         raise ValueError("the model sent an empty reply")
+    if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
+        raise ValueError("the reply holds half an emoji, which no later request could carry")
     return reply
 
 
@@ -636,12 +734,22 @@ async def ask(agent: AssistantAgent, text: str) -> str:
 def explain(error: Exception) -> str:
     """The cause of an error in one line, without the API key."""
     text = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
-    if isinstance(error, IndexError | AttributeError | TypeError | json.JSONDecodeError):
+    if _is_unreadable_reply(error):
         text += " (is the server's reply a chat completion?)"
-    if len(key := os.getenv("OPENAI_API_KEY", "").strip()) > 3:  # Not a dummy, such as "x".
+    key = os.getenv("OPENAI_API_KEY", "").strip()
+    if len(key) > 3:  # Not a dummy, such as "x".
         text = text.replace(key, "[key]")
     # A team puts the whole traceback into the message.
     return " ".join(text.partition("\nTraceback")[0].split())[:1000]
+
+
+def _is_unreadable_reply(error: Exception) -> bool:
+    """Whether AutoGen's OpenAI client tripped over what the server sent."""
+    if not isinstance(error, IndexError | AttributeError | TypeError | json.JSONDecodeError):
+        return False
+    calls = traceback.extract_tb(error.__traceback__)
+    in_client = [call.name for call in calls if call.filename.endswith("_openai_client.py")]
+    return "create" in in_client or "create_stream" in in_client
 
 
 def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
@@ -657,14 +765,22 @@ def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
         sys.exit(f"Error: {explain(error)}")
 
 
+async def _take_turn(model: ChatCompletionClient, path: str, message: str) -> str:
+    warnings.filterwarnings("error", "The saved ")  # What finds no place, the save would erase.
+    try:
+        async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
+            return await ask(agent, message)
+    except UserWarning as warning:
+        what = str(warning).removeprefix("The saved ").partition(" has no place")[0]
+        raise StateError(f"Cannot load {path}: a turn here would erase its {what}.") from None
+
+
 async def _run(args: argparse.Namespace) -> int:
     model = choose_model(args.offline, required=args.session is not None)
     try:
         if args.session is None:
             return await demo(model, args.color.strip())
-        async with session(lambda: build_agent(model), args.session, allow_changes=True) as agent:
-            reply = await ask(agent, args.message)
-        print(reply)  # Only now is the turn on disk.
+        print(await _take_turn(model, args.session, args.message))  # Once the turn is on disk.
         return 0
     finally:
         await model.close()

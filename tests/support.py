@@ -34,8 +34,9 @@ def result(content, thought=None):
 class FakeModel(ReplayChatCompletionClient):
     """Derives each reply from the request, so one wrong message changes all that follows."""
 
-    def __init__(self):
+    def __init__(self, parallel_calls=True):
         super().__init__([], model_info={**ABILITIES, "family": "unknown"})
+        self.parallel_calls = parallel_calls
         self.requests = []
 
     async def create(self, messages, *, tools=(), json_output=None, **_):
@@ -50,17 +51,32 @@ class FakeModel(ReplayChatCompletionClient):
         if names and dice.random() < 0.6:
             plain = [name for name in names if not name.startswith("transfer_")]
             chosen = [dice.choice(names), *plain * dice.randint(0, 2)]  # One handoff at most.
-            arguments = {name: json.dumps({"city": word}) for name in plain}
+            if not self.parallel_calls:  # AutoGen cannot run one sub-agent twice at once.
+                del chosen[1:]
+            arguments = {name: json.dumps(arguments_for(name, word)) for name in plain}
             calls = [
                 FunctionCall(f"call_{dice.getrandbits(32):x}", arguments.get(name, "{}"), name)
                 for name in chosen
             ]
             return result(calls, thought)
+        if "Code Execution Agent" in str(messages[0].content):
+            word += dice.choice(["", f"\n```python\nprint({word!r})\n```"])
         return result(json_output(text=word).model_dump_json() if json_output else word, thought)
 
     async def create_stream(self, messages, **options):
         yield "chunk"
         yield await self.create(messages, **options)
+
+
+def arguments_for(tool, word):
+    if tool == "update_file":
+        return {"filename": f"{word[1]}.txt", "new_content": word}
+    return {"city": word} if tool == "weather" else {"task": word}
+
+
+def scripted(*replies):
+    """A model that gives these replies in turn. A list of FunctionCalls is a reply too."""
+    return ReplayChatCompletionClient(list(map(result, replies)), FakeModel().model_info)
 
 
 async def weather(city: str) -> str:

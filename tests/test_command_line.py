@@ -1,17 +1,20 @@
 """The demo and --session, as real processes and with the real OpenAI client."""
 
 import json
+import os
 import shutil
 import signal
 import socket
 from pathlib import Path
 
 import pytest
+from autogen_agentchat.tools import AgentTool
 from loopback import completion
-from support import ROOT, SCRIPT, finish, posix_only, run, start
+from stateful import SavedCounting, full_agent, notes
+from support import ROOT, SCRIPT, agent, finish, posix_only, run, start, talked, weather
 
 import state_persistence
-from state_persistence import ask, build_agent, choose_model, explain
+from state_persistence import StandIn, ask, build_agent, choose_model, explain, save
 
 KEY = "sk-test-0123456789"
 
@@ -85,6 +88,60 @@ async def test_any_model_name_goes_to_the_base_url_in_a_windows_env_file(server,
     assert request.get("reasoning_effort") == (None if name else "none")
 
 
+@pytest.mark.parametrize(
+    ("name", "effort"),
+    [
+        ("gpt-6-sol", "none"),
+        ("openai/gpt-6-luna", "none"),
+        ("gpt-5.6-terra", "none"),
+        ("gpt-6-astra", None),
+        ("gpt-4.1", None),
+    ],
+)
+async def test_reasoning_is_off_for_the_models_that_need_it_for_tools(server, name, effort):
+    os.environ.update(OPENAI_BASE_URL=server.url, OPENAI_MODEL=name)
+    await ask(agent(model=choose_model(), tools=[weather]), "Hi")
+    assert server.requests[0].get("reasoning_effort") == effort
+
+
+async def test_the_stand_in_streams():
+    stream = agent(model=StandIn([]), model_client_stream=True).run_stream(task="Hi")
+    _task, *chunks, reply, _result = [item async for item in stream]
+    assert len(chunks) > 1 and "".join(c.content for c in chunks) == reply.content
+
+
+@pytest.mark.parametrize(
+    ("right", "typo"),
+    [("system_message=prompt", "sytem_message=prompt"), ("timeout=_T", "timeout=os._T")],
+)
+def test_a_typo_in_the_script_is_not_blamed_on_the_server(server, right, typo):
+    Path("typo.py").write_text(SCRIPT.read_text("utf-8").replace(right, typo), "utf-8")
+    done = run("typo.py", OPENAI_BASE_URL=server.url)
+    assert done.returncode == 1 and "Error" in done.stderr and "server" not in done.stderr
+
+
+HOLDERS = {
+    "memory default_list_memory": lambda: agent(memory=[notes("Likes tea.")]),
+    "full_state of assistant": lambda: full_agent(tools=[AgentTool(agent("helper"))]),
+    "count of assistant's model context": lambda: agent(model_context=SavedCounting()),
+}
+
+
+@pytest.mark.parametrize("what", HOLDERS)
+async def test_a_session_refuses_a_file_of_which_it_would_erase_a_part(what):
+    await save(await talked(HOLDERS[what]()), "chat.json")
+    before = Path("chat.json").read_bytes()
+    done = run(SCRIPT, "--offline", "--session", "chat.json", "Hi")
+    assert done.stderr == f"Error: Cannot load chat.json: a turn here would erase its {what}.\n"
+    assert done.returncode == 1 and Path("chat.json").read_bytes() == before
+
+
+async def test_a_session_goes_on_with_a_file_whose_extras_are_empty():
+    await save(full_agent(tools=[weather], memory=[notes()]), "chat.json")
+    done = run(SCRIPT, "--offline", "--session", "chat.json", "Hi")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 async def test_the_environment_wins_over_the_env_file(server, monkeypatch):
     Path(".env").write_text(f"OPENAI_BASE_URL={server.url}\nOPENAI_API_KEY=from-file\n")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -114,6 +171,7 @@ def test_an_env_file_in_another_encoding_is_named():
         ((200, "<html>\nWelcome\n</html>"), "chat completion"),
         ((200, {"choices": []}), "chat completion"),
         (completion(""), "empty reply"),
+        (completion("Nice \ud83d"), "half an emoji"),
     ],
 )
 def test_a_failed_model_call_is_one_line_and_saves_nothing(server, answer, cause):

@@ -18,6 +18,7 @@ from autogen_core import Image
 from autogen_core.model_context import BufferedChatCompletionContext
 from autogen_core.models import UserMessage
 from pydantic import BaseModel
+from stateful import FULL_KINDS, build_full
 from support import FakeModel, agent, weather
 
 from recipes.replay import replay
@@ -51,6 +52,8 @@ def random_agent(dice, name, model, handoffs=None):
 def build(kind, seed, model, max_turns=None, prefix=""):
     """The same seed gives the same setup, in new objects."""
     dice = random.Random(f"{kind} {seed}")
+    if kind in FULL_KINDS:
+        return build_full(kind, dice, model)
     if kind == "agent":
         return random_agent(dice, "ann", model, dice.choice([None, ["user"]]))
     names = [prefix + name for name in ["ann", "bob", "cy"][: dice.randint(2, 3)]]
@@ -87,6 +90,8 @@ def next_task(dice, kind, log):
         StructuredMessage[Note](source="user", content=Note(text="Noté.")),
     ]
     # A selector's prompt shows an image as its address in memory, which no two runs share.
+    if kind in FULL_KINDS:
+        return f"Task {dice.random()}"
     if kind in ("selector", "nested"):
         del tasks[1]
     return dice.choice(tasks + [None, None] * bool(log))
@@ -94,6 +99,17 @@ def next_task(dice, kind, log):
 
 async def from_snapshot(old, new, log):
     await restore(new, await snapshot(old))
+
+
+async def from_plain_json(old, new, log):
+    await new.load_state(json.loads(json.dumps(await old.save_state(), sort_keys=True)))
+
+
+async def without_full_state(old, new, log):
+    def drop(mapping):
+        return {key: value for key, value in mapping.items() if key != "full_state"}
+
+    await new.load_state(json.loads(json.dumps(await old.save_state()), object_hook=drop))
 
 
 async def from_log(old, new, log):
@@ -107,7 +123,7 @@ async def as_task(old, new, log):
 
 async def converse(kind, seed, carry=None):
     """Run a conversation. With `carry`, move it into new objects before every run."""
-    dice, model, log = random.Random(seed), FakeModel(), []
+    dice, model, log = random.Random(seed), FakeModel(kind not in FULL_KINDS), []
     target = build(kind, seed, model)
     for _ in range(RUNS):
         if carry:
@@ -121,6 +137,22 @@ async def converse(kind, seed, carry=None):
 @pytest.mark.parametrize("kind", [*KINDS, "nested"])
 async def test_a_snapshot_resumes_exactly(kind, seed):
     assert await converse(kind, seed, from_snapshot) == await converse(kind, seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", FULL_KINDS)
+async def test_the_full_state_classes_resume_exactly_and_quietly(kind, seed):
+    never_stopped = await converse(kind, seed)
+    assert await converse(kind, seed, from_snapshot) == never_stopped
+    assert await converse(kind, seed, from_plain_json) == never_stopped
+
+
+@pytest.mark.parametrize("kind", FULL_KINDS)
+async def test_the_same_check_fails_without_what_they_add(kind):
+    for seed in range(6):
+        if await converse(kind, seed, without_full_state) != await converse(kind, seed):
+            return
+    pytest.fail("no seed depends on the added state")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -2,9 +2,12 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from autogen_core.tools import FunctionTool, StaticWorkbench
+from autogen_ext.agents.openai import OpenAIAssistantAgent
+from openai import AsyncOpenAI
 from support import Notebook, agent, talked, team, weather
 
 from state_persistence import StateError, load, restore, save, session, snapshot
@@ -48,7 +51,7 @@ BAD_FILES = {
     "newer format": (bare(state_persistence={"format": 2}), "format 2 is newer"),
     "damaged key": (bare(state_persistence=None), "state_persistence key is malformed"),
     "no setup": (bare(state_persistence={"format": 1, "setup": []}), "no setup"),
-    "too deep": (b"[" * 100_000, "nested too deeply"),
+    "too deep": (b"[" * 1_000_000, "nested too deeply"),
     "call at the end": (bare(HELLO, CALLS), "tool call c1 has no result"),
     "one result of two": (bare(CALLS, results("c1"), HELLO), "tool call c2 has no result"),
     "id used again": (bare(CALLS, HELLO, CALLS, results("c1", "c2")), "c1 has no result"),
@@ -70,6 +73,49 @@ async def test_a_bad_file_is_named_and_changes_neither_the_agent_nor_itself(data
         async with session(agent, "chat.json"):
             pytest.fail("the block must not run")
     assert Path("chat.json").read_bytes() == data
+
+
+@pytest.mark.parametrize("data", [json.loads(bare()), None, Path("chat.json")], ids=repr)
+async def test_data_that_is_not_bytes_is_named(data):
+    with pytest.raises(StateError, match=f"as bytes, but it was given a {type(data).__name__}"):
+        await restore(agent(), data)
+
+
+@pytest.mark.parametrize("step", ["loads", "dumps"])
+async def test_too_little_memory_is_not_blamed_on_the_state(step):
+    target = agent()
+    with (
+        mock.patch.object(json, step, side_effect=MemoryError),
+        pytest.raises(StateError, match="^there is too little free memory"),
+    ):
+        await (restore(target, b'{"a": 1}') if step == "loads" else snapshot(target))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("service", ["azure", "openai"])
+async def test_an_agent_with_a_live_thread_at_its_service_is_refused(service):
+    async def hosted(thread=None):
+        client = mock.AsyncMock(spec=AsyncOpenAI if service == "openai" else None)
+        client.beta = client.agents = api = mock.AsyncMock()
+        api.threads.create.return_value.id = thread
+        api.threads.messages.list.return_value = mock.Mock(data=[], has_next_page=lambda: False)
+        api.create_agent.return_value.id = api.assistants.create.return_value.id = "agent"
+        if service == "azure":
+            kind = pytest.importorskip(
+                "autogen_ext.agents.azure", exc_type=ImportError
+            ).AzureAIAgent
+        else:
+            kind = OpenAIAssistantAgent
+        target = kind("hosted", "Hosted.", client, "any", "Be brief.")
+        if thread:
+            await target._ensure_initialized()  # The first step of a run.
+        return target
+
+    data, used, fresh = await snapshot(await hosted("ann")), await hosted("bob"), await hosted()
+    with pytest.raises(StateError, match="hosted already holds a conversation"):
+        await restore(used, data)
+    await restore(fresh, data)
+    assert [(await each.save_state())["thread_id"] for each in (used, fresh)] == ["bob", "ann"]
 
 
 async def test_a_missing_file_is_not_found():

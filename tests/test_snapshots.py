@@ -4,15 +4,19 @@ import functools
 import json
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import PIL.Image
 import pytest
+from autogen_agentchat.messages import MultiModalMessage, StructuredMessage
 from autogen_core import FunctionCall, Image
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 from autogen_core.models import AssistantMessage
+from autogen_core.tools import FunctionTool
 from autogen_ext.agents.openai import OpenAIAgent
 from openai import AsyncOpenAI
-from support import FIXTURES, Notebook, agent, talked, user_texts, weather
+from pydantic import BaseModel
+from support import FIXTURES, Notebook, agent, scripted, talked, team, user_texts, weather
 
 import state_persistence
 from state_persistence import StateError, load, restore, save, snapshot
@@ -156,7 +160,8 @@ async def test_a_state_that_restore_would_refuse_is_never_written(monkeypatch):
     with pytest.raises(StateError, match="no text"):
         await snapshot(waiting)
 
-    deep = functools.reduce(lambda inner, _: [inner], range(20_000), [])
+    # Python 3.14 goes as deep as the stack allows, so this has to be deeper than any stack.
+    deep = functools.reduce(lambda inner, _: [inner], range(1_000_000), [])
     with pytest.raises(StateError, match="nested too deeply"):
         await snapshot(Notebook(notes=deep))
 
@@ -168,6 +173,54 @@ async def test_a_state_that_restore_would_refuse_is_never_written(monkeypatch):
     monkeypatch.setattr(state_persistence, "_MAX_BYTES", 1000)
     with pytest.raises(StateError, match="over the limit"):
         await snapshot(Notebook(notes="x" * 1000))
+
+
+def documented(description):
+    return agent(tools=[FunctionTool(weather, description)])
+
+
+INDENTED = "Tell the weather.\n\n    Args:\n        city: Where.\n    "  # Up to Python 3.12.
+STRIPPED = "Tell the weather.\n\nArgs:\n    city: Where.\n"
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(INDENTED, STRIPPED), (STRIPPED, INDENTED)])
+async def test_a_tools_docstring_may_be_indented_as_another_python_does(saved, loaded):
+    data = await snapshot(await talked(documented(saved)))
+    await restore(target := documented(loaded), data)
+    assert await user_texts(target) == ["Hello."]
+    with pytest.raises(StateError, match="tool weather changed"):
+        await restore(documented(loaded.replace("Where", "When")), data)
+
+
+async def test_a_format_1_file_whose_hash_counts_a_docstrings_spacing_keeps_opening():
+    await load(target := documented(INDENTED), FIXTURES / "format-1-docstring.json")
+    assert await user_texts(target) == ["Hello."]
+
+
+async def test_a_teams_reply_with_a_set_is_saved_whatever_order_it_dumps_in():
+    class Tags(BaseModel):
+        words: set[str]
+
+    def build(*replies):
+        tagger = agent("tagger", scripted(*replies), output_content_type=Tags)
+        return team([tagger], max_turns=1, custom_message_types=[StructuredMessage[Tags]])
+
+    for size in range(2, 40):
+        words = [f"word {number}" for number in range(size)]
+        first = await talked(build(json.dumps({"words": words})))
+        await restore(second := build(), await snapshot(first))
+        manager = (await second.save_state())["agent_states"]["RoundRobinGroupChatManager"]
+        assert sorted(manager["message_thread"][-1]["content"]["words"]) == sorted(words)
+
+
+async def test_a_snapshot_encodes_an_image_no_more_often_than_autogen_does():
+    picture = Image(PIL.Image.new("RGB", (2, 2)))
+    target = await talked(team(), MultiModalMessage(source="user", content=[picture]))
+    with mock.patch.object(picture.image, "save", wraps=picture.image.save) as encode:
+        await target.save_state()
+        plain = encode.call_count
+        await snapshot(target)
+    assert encode.call_count == 2 * plain > 0
 
 
 async def test_a_format_1_file_keeps_opening():

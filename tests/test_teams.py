@@ -4,26 +4,15 @@ import asyncio
 import json
 
 import pytest
-from autogen_agentchat.agents import (
-    CodeExecutorAgent,
-    MessageFilterAgent,
-    MessageFilterConfig,
-    SocietyOfMindAgent,
-)
 from autogen_agentchat.conditions import MaxMessageTermination
 from autogen_agentchat.messages import StructuredMessage
 from autogen_agentchat.teams import (
-    DiGraphBuilder,
-    GraphFlow,
-    MagenticOneGroupChat,
     SelectorGroupChat,
     Swarm,
 )
-from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.memory import ListMemory, MemoryContent
 from autogen_core.model_context import BufferedChatCompletionContext
 from autogen_core.tools import FunctionTool
-from autogen_ext.code_executors.local import LocalCommandLineCodeExecutor
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from pydantic import BaseModel, Field
 from support import FIXTURES, FakeModel, Notebook, agent, run, talked, team, weather
@@ -156,40 +145,6 @@ async def test_a_participants_prompt_and_a_selectors_prompt_are_checked():
     with pytest.raises(StateError, match="SelectorGroupChat's system message changed"):
         edited = selector(FakeModel(), selector_prompt="Pick from {participants}.")
         await restore(edited, await snapshot(selector(FakeModel())))
-
-
-def graph():
-    builder = DiGraphBuilder().add_node(agent("a")).add_node(agent("b")).add_edge("a", "b")
-    return GraphFlow(builder.get_participants(), builder.build(), name="lossy")
-
-
-class Counter(FunctionTool):
-    async def save_state_json(self):
-        return {"count": 1}
-
-
-LOSSY = {
-    "tool with a state": lambda: agent("lossy", tools=[Counter(weather, "Counts.")]),
-    "code": lambda: CodeExecutorAgent(
-        "lossy", LocalCommandLineCodeExecutor(), model_client=FakeModel(), approval_func=print
-    ),
-    "filter": lambda: MessageFilterAgent("lossy", agent(), MessageFilterConfig(per_source=[])),
-    "agent tool": lambda: agent("lossy", tools=[AgentTool(agent())]),
-    "team tool": lambda: agent("lossy", tools=[TeamTool(team(), "ask", "Ask.")]),
-    "society": lambda: SocietyOfMindAgent("lossy", team(), FakeModel()),
-    "graph": graph,
-    "magentic": lambda: MagenticOneGroupChat([agent()], FakeModel(), name="lossy"),
-}
-
-
-@pytest.mark.filterwarnings("ignore:Using LocalCommandLineCodeExecutor")
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("make", LOSSY.values(), ids=LOSSY)
-async def test_what_autogen_leaves_out_is_a_warning_by_name(make, nested):
-    saved, target = (team([make(), "boss"]) if nested else make() for _ in range(2))
-    with pytest.warns(UserWarning, match="leaves out part of lossy"):
-        data = await snapshot(saved)
-    await restore(target, data)
 
 
 async def test_the_termination_condition_and_max_turns_are_neither_saved_nor_checked():

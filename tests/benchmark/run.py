@@ -17,8 +17,14 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the clone.
 
+import PIL.Image
+from autogen_agentchat.messages import MultiModalMessage
+from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core import Image
 from faults import lost_in_races, unreadable_after_kills
 from stores import LOCAL, PEERS, Log, OpenAIAgents, Ours, Plain
+
+from state_persistence import StandIn, build_agent
 
 ROUNDS = {100: 21, 1_000: 21, 10_000: 21, 100_000: 7}
 PACKAGES = [
@@ -78,6 +84,25 @@ async def measure(kinds, size, rounds, folder):
     return {key: median(times) for key, times in samples.items()} | memory
 
 
+async def photo_ratio(folder, size=(1632, 1224), rounds=11):
+    """`save` over the plain recipe, for a team of one agent that was shown a photo."""
+    dice = random.Random(0)
+    coarse = (size[0] // 8, size[1] // 8)  # Enlarged noise compresses about as a photo does.
+    noise = PIL.Image.frombytes("RGB", coarse, dice.randbytes(coarse[0] * coarse[1] * 3))
+    team = RoundRobinGroupChat([build_agent(StandIn([]))], max_turns=1)
+    await team.run(task=MultiModalMessage(source="user", content=[Image(noise.resize(size))]))
+    stores, samples = (
+        [kind(Path(folder, kind.__name__)) for kind in (Ours, Plain)],
+        defaultdict(list),
+    )
+    for _ in range(rounds):
+        for store in dice.sample(stores, 2):
+            store.agent = team
+            spent, _ = await timed(store.persist(None))
+            samples[type(store)].append(spent)
+    return median(samples[Ours]) / median(samples[Plain])
+
+
 def table(head, rows):
     print()
     for row in [head, ["---", *["--:"] * (len(head) - 1)], *rows]:
@@ -88,7 +113,7 @@ def number(value):
     return f"{value:,.{2 if value < 10 else 0}f}"
 
 
-def report(got):
+def report(got, photo):
     sizes = [f"{size:,}" for size in ROUNDS]
     names = {kind: kind.name for kind in LOCAL + PEERS}
     for what, title, keys in [
@@ -108,6 +133,8 @@ def report(got):
     ratios = [
         ("`save` / plain recipe", "0.8", against("persist", Ours, Plain)),
         ("`load` / plain recipe", "1.3", against("resume", Ours, Plain)),
+        ("`save` / plain recipe, a team with a 2-megapixel photo", "1.2", photo),
+        ("`read_log` and `replay` / plain recipe", "7", against("resume", Log, Plain)),
         ("`record` / `SQLiteSession`", "1", against("persist", Log, OpenAIAgents)),
         ("`record`, 100,000 / 100 messages", "flat", growth("persist", Log, 100)),
         ("`save` time at ten times the size", "20", growth("persist", Ours)),
@@ -115,7 +142,10 @@ def report(got):
         ("`replay` time at ten times the size", "20", growth("resume", Log)),
         *((f"{name} memory at ten times the size", "20", growth("memory", name)) for name in keys),
     ]
-    table(["At 10,000 messages", "Target", "Ratio"], [[a, b, f"{c:.2f}"] for a, b, c in ratios])
+    table(
+        ["At 10,000 messages, unless it says otherwise", "Target", "Ratio"],
+        [[a, b, f"{c:.2f}"] for a, b, c in ratios],
+    )
 
 
 async def main():
@@ -126,7 +156,7 @@ async def main():
         got = {}
         for size, rounds in ROUNDS.items():
             got |= await measure(LOCAL + PEERS, size, rounds, folder)
-        report(got)
+        report(got, await photo_ratio(folder))
 
         rows = []
         for kind, name in [(Ours, "This project"), (Plain, Plain.name)]:

@@ -1,0 +1,181 @@
+"""Tools, contexts and agents that keep something which AutoGen's own state leaves out."""
+
+from datetime import date
+
+from autogen_agentchat.agents import ApprovalResponse, MessageFilterConfig, PerSourceFilter
+from autogen_agentchat.teams import DiGraphBuilder, SelectorGroupChat
+from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_core.code_executor import CodeExecutor, CodeResult
+from autogen_core.memory import ListMemory, MemoryContent
+from autogen_core.model_context import UnboundedChatCompletionContext
+from autogen_core.models import UserMessage
+from autogen_core.tools import BaseToolWithState, TextResultContent, ToolResult, Workbench
+from autogen_ext.memory.canvas import TextCanvasMemory
+from pydantic import BaseModel
+from support import FakeModel, agent, team, weather
+
+from recipes import full_state
+
+
+class Task(BaseModel):
+    task: str = ""
+
+
+class Count(BaseModel):
+    count: int = 0
+    since: date = date(2026, 1, 1)  # Not JSON until it is dumped as JSON.
+
+
+class Counter(BaseToolWithState):
+    def __init__(self, name="counter", count=0):
+        super().__init__(Task, int, Count, name, "Counts its calls.")
+        self.state = Count(count=count)
+
+    async def run(self, args, cancellation_token):
+        self.state.count += 1
+        return self.state.count
+
+    def save_state(self):
+        return self.state
+
+    def load_state(self, state):
+        self.state = state
+
+
+class Basket(Workbench):
+    """Each of its tools adds the task to one list, and returns the list."""
+
+    def __init__(self, *tools, items=()):
+        self.tools, self.items = tools or ["add"], list(items)
+
+    async def list_tools(self):
+        return [{"name": name} for name in self.tools]
+
+    async def call_tool(self, name, arguments=None, cancellation_token=None, call_id=None):
+        self.items.append(arguments["task"])
+        return ToolResult(name=name, result=[TextResultContent(content=str(self.items))])
+
+    async def save_state(self):
+        return {"items": list(self.items)}
+
+    async def load_state(self, state):
+        self.items = list(state["items"])
+
+    async def start(self):
+        pass
+
+    stop = reset = start
+
+
+class Unsaveable(Basket):
+    async def save_state(self):
+        raise NotImplementedError
+
+
+class Counting(UnboundedChatCompletionContext):
+    """A context that keeps more than its messages, and does not save it."""
+
+    count = 0
+
+    async def add_message(self, message):
+        self.count += 1
+        await super().add_message(message)
+
+
+class SavedCounting(Counting):
+    async def save_state(self):
+        extra = {"count": self.count} if self.count else {}
+        return {**await super().save_state(), **extra}
+
+    async def load_state(self, state):
+        await super().load_state(state)
+        self.count = state.get("count", 0)
+
+
+class Echo(CodeExecutor):
+    """Runs nothing: the output is the code."""
+
+    async def execute_code_blocks(self, code_blocks, cancellation_token):
+        return CodeResult(exit_code=0, output=code_blocks[0].code)
+
+    async def start(self):
+        pass
+
+    stop = restart = start
+
+
+def notes(*texts):
+    return ListMemory(None, [MemoryContent(content=t, mime_type="text/plain") for t in texts])
+
+
+def full_agent(name="assistant", model=None, **options):
+    options.setdefault("system_message", f"You are {name}.")
+    return full_state.AssistantAgent(name, model or FakeModel(parallel_calls=False), **options)
+
+
+def approve(request):
+    return ApprovalResponse(approved=True, reason="It only echoes.")
+
+
+def coder(name, model, kind=full_state.CodeExecutorAgent, **options):
+    return kind(name, Echo(), model_client=model, approval_func=approve, **options)
+
+
+def only_tasks(name, wrapped, kind=full_state.MessageFilterAgent):
+    return kind(name, wrapped, MessageFilterConfig(per_source=[PerSourceFilter(source="user")]))
+
+
+def loop(model, kind=full_state.GraphFlow, **options):
+    """a, then b and c at once, then d. That goes back to a twice in three times, or on to e."""
+    builder = DiGraphBuilder()
+    for name in "abcde":
+        builder.add_node(agent(name, model))
+    for source, target in ["ab", "ac", "bd", "cd"]:
+        builder.add_edge(source, target)
+    builder.add_edge("d", "a", condition=lambda said: int(said.content[1:4], 16) % 3 > 0)
+    builder.add_edge("d", "e", condition=lambda said: int(said.content[1:4], 16) % 3 == 0)
+    builder.set_entry_point("a")
+    return kind(builder.get_participants(), builder.build(), **options)
+
+
+def panel(model, **options):
+    """A selector whose context starts with an example, which reset() would erase."""
+    context = UnboundedChatCompletionContext([UserMessage(content="Example.", source="user")])
+    members = [agent(name, model) for name in ("x", "y", "z")]
+    return SelectorGroupChat(members, model, max_turns=2, model_context=context, **options)
+
+
+def with_agent_tools(model):
+    memory = ListMemory()
+
+    async def remember(task: str) -> str:
+        await memory.add(MemoryContent(content=task, mime_type="text/plain"))
+        return "Kept."
+
+    clerk = agent("clerk", model, tools=[remember], memory=[memory])
+    helper = full_agent("helper", model, tools=[AgentTool(clerk)])
+    return full_agent("ann", model, tools=[AgentTool(helper)], max_tool_iterations=2)
+
+
+def with_canvas(model):
+    memory = TextCanvasMemory()
+    return full_agent("ann", model, tools=[memory.get_update_file_tool()], memory=[memory])
+
+
+FULL_KINDS = {
+    "agent tool": with_agent_tools,
+    "team tool": lambda model: full_agent("ann", model, tools=[TeamTool(panel(model), "ask", ".")]),
+    "tool": lambda model: full_agent("ann", model, tools=[Counter(), weather]),
+    "workbench": lambda model: full_agent("ann", model, workbench=[Basket("put"), Basket("lay")]),
+    "canvas": with_canvas,
+    "code": lambda model: coder("ann", model),
+    "society": lambda model: full_state.SocietyOfMindAgent("ann", team(model=model), model),
+    "filter": lambda model: only_tasks("ann", agent("ann", model)),
+    "graph": lambda model: loop(model, max_turns=2),
+}
+
+
+def build_full(kind, dice, model):
+    """One of FULL_KINDS, alone or in a team."""
+    target = FULL_KINDS[kind](model)
+    return dice.choice([target, team([target, "bob"], model, max_turns=2)])
