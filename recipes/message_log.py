@@ -6,25 +6,28 @@ python -m recipes.message_log chat.db "What is my favorite color?"
 
 import argparse
 import asyncio
-import functools
+import atexit
 import json
 import os
+import re
 import sqlite3
 import threading
+import time
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from autogen_agentchat.base import TaskResult
 from autogen_agentchat.messages import BaseMessage, ModelClientStreamingChunkEvent
-from filelock import AsyncFileLock, FileLock
+from filelock import AsyncFileLock
 
 from recipes.replay import replay
 from state_persistence import build_agent, choose_model, run_program
 
 _Item = TypeVar("_Item")
-_LOCK = threading.Lock()  # Threads share the connections.
+_TIMEOUT_SECONDS = 30
+_MAX_OPEN_FILES = 8  # Each takes three file descriptors.
 _SETUP = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -55,32 +58,99 @@ def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
     if not Path(db).exists():
         return []
-    with closing(sqlite3.connect(db, timeout=30)) as connection:
+    with _LOCK, closing(sqlite3.connect(db, timeout=_TIMEOUT_SECONDS)) as connection:
         if not connection.execute("PRAGMA table_info(message_log)").fetchall():
             return []
-        return [json.loads(text) for (text,) in connection.execute(select, [conversation])]
+        texts = [text for (text,) in connection.execute(select, [conversation])]
+    rows: list[dict[str, Any]] = json.loads(f"[{','.join(texts)}]")  # Faster than a call a row.
+    return rows
 
 
 def _append(path: Path, conversation: str, text: str) -> None:
     insert = "INSERT INTO message_log (conversation, message) VALUES (?, ?)"
     with _LOCK:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(mode=0o600)  # SQLite gives its side files the same mode.
-        _connect(path, path.stat().st_ino).execute(insert, [conversation, text])
+        _connection(path).execute(insert, [conversation, text])
 
 
-@functools.lru_cache(maxsize=16)
-def _connect(path: Path, inode: int) -> sqlite3.Connection:
-    """Kept open, as closing costs more than a turn. The inode tells if the file was replaced."""
-    connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-    with FileLock(f"{path}.lock"):  # The switch to WAL does not wait for other processes.
-        connection.executescript(_SETUP)
-    return connection
+# ---- Connections stay open, because closing one costs more than logging a turn ----
 
 
-if hasattr(os, "register_at_fork"):  # SQLite forbids carrying a connection across a fork.
-    os.register_at_fork(before=_connect.cache_clear)
+class _OpenFile(NamedTuple):
+    connection: sqlite3.Connection
+    inode: int  # It tells whether the file was replaced.
+
+
+_LOCK = threading.Lock()  # Held for every use of SQLite, so that a fork never lands within one.
+_OPEN: dict[Path, _OpenFile] = {}  # The one that was used last is at the end.
+
+
+def _connection(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)  # SQLite gives its side files the same mode.
+    inode = path.stat().st_ino
+    if path in _OPEN and _OPEN[path].inode != inode:
+        _close(path)
+    _OPEN[path] = _OPEN.pop(path) if path in _OPEN else _OpenFile(_connect(path), inode)
+    if len(_OPEN) > _MAX_OPEN_FILES:
+        _close(next(iter(_OPEN)))
+    return _OPEN[path].connection
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        path, timeout=_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
+    )
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while True:
+        try:
+            connection.executescript(_SETUP)
+            return connection
+        except sqlite3.Error as error:
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                connection.close()
+                raise
+            time.sleep(0.01)  # The switch to WAL does not wait for other processes by itself.
+
+
+def _close(path: Path) -> None:
+    _OPEN.pop(path).connection.close()  # Dropping it would not close it on Python 3.11 to 3.13.
+
+
+def _close_all() -> None:
+    for path in list(_OPEN):
+        _close(path)
+
+
+def _before_fork() -> None:
+    """A child that inherits a connection believes that it holds the locks, and loses its rows."""
+    _LOCK.acquire()
+    _close_all()
+
+
+@atexit.register
+def _at_exit() -> None:
+    with _LOCK:
+        _close_all()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
+
+
+# ---- The program ----
+
+
+async def _refuse_broken(stream: AsyncIterable[_Item]) -> AsyncGenerator[_Item, None]:
+    """Keep out of the log a message that would spoil every later turn."""
+    async for item in stream:
+        if isinstance(item, BaseMessage) and not item.to_text().strip():
+            raise ValueError("the model sent an empty reply")
+        if isinstance(item, BaseMessage) and re.search(r"[\ud800-\udfff]", item.to_text()):
+            raise ValueError("a message holds half an emoji, which no later request could carry")
+        yield item
 
 
 async def _main() -> None:
@@ -99,12 +169,10 @@ async def _main() -> None:
         async with AsyncFileLock(f"{args.db}.turn.lock", run_in_executor=False):
             agent = build_agent(model)
             await replay(agent, read_log(args.db, args.conversation))
-            stream = agent.run_stream(task=args.message)
+            stream = _refuse_broken(agent.run_stream(task=args.message))
             async for item in record(stream, args.db, args.conversation):
                 if isinstance(item, TaskResult):
                     reply = item.messages[-1].to_text()
-        if not reply.strip():
-            raise ValueError("the model sent an empty reply")
         print(reply)
     finally:
         await model.close()

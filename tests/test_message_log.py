@@ -11,7 +11,7 @@ import pytest
 from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.ui import Console
 from loopback import completion
-from support import FIXTURES, agent, finish, posix_only, run, start, team, user_texts
+from support import FIXTURES, FakeModel, agent, finish, posix_only, run, start, team, user_texts
 
 from recipes.message_log import read_log, record
 from recipes.replay import replay
@@ -19,21 +19,23 @@ from recipes.replay import replay
 KILLED_IN_A_TOOL = """
 import asyncio, os, signal, sys
 from autogen_core import FunctionCall
-from autogen_ext.models.replay import ReplayChatCompletionClient
 from recipes.message_log import record
-from loopback import completion
-from support import FakeModel, agent, result, team
+from support import agent, scripted, team
+
+call_is_logged = asyncio.Event()
 
 async def pay() -> str:
+    if sys.argv[1] == "team":  # A team runs ahead of its stream, and would die with an empty log.
+        await call_is_logged.wait()
     os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 async def main():
-    call = result([FunctionCall("c1", "{}", "pay")])
-    model = ReplayChatCompletionClient([call], FakeModel().model_info)
-    payer = agent("payer", model, tools=[pay])
-    target = payer if sys.argv[1] == "alone" else team(["writer", payer])
+    payer = agent("payer", scripted([FunctionCall("c1", "{}", "pay")]), tools=[pay])
+    writer = agent("writer", scripted("The bill is 5."))
+    target = payer if sys.argv[1] == "alone" else team([writer, payer])
     async for message in record(target.run_stream(task="Pay."), "log.db", "chat"):
-        print(message.id, flush=True)
+        if message.type == "ToolCallRequestEvent":
+            call_is_logged.set()
 
 asyncio.run(main())
 """
@@ -86,10 +88,12 @@ def test_reading_another_programs_database_leaves_it_alone():
     assert read_log("log.db", "chat") == [] and Path("log.db").read_bytes() == before
 
 
-def test_an_empty_reply_is_an_error(server):
-    server.answer = lambda request: completion("")
+@pytest.mark.parametrize(("reply", "cause"), [("", "empty reply"), ("\ud83d", "half an emoji")])
+def test_a_broken_reply_is_an_error_and_stays_out_of_the_log(server, reply, cause):
+    server.answer = lambda request: completion(reply)
     done = run("-m", "recipes.message_log", "log.db", "Hi", OPENAI_BASE_URL=server.url)
-    assert done.returncode == 1 and "empty reply" in done.stderr
+    assert done.returncode == 1 and cause in done.stderr
+    assert texts(conversation="default") == ["Hi"]
 
 
 @posix_only
@@ -121,14 +125,14 @@ async def test_a_lone_agent_killed_in_a_tool_has_logged_the_call():
 
 async def test_a_team_killed_in_a_tool_resumes_from_its_last_logged_message():
     killed = run("-c", KILLED_IN_A_TOOL, "team")
-    rows, yielded = read_log("log.db", "chat"), killed.stdout.split()
     assert killed.returncode != 0 and killed.stderr == ""
-    assert [row["id"] for row in rows][: len(yielded)] == yielded
 
-    # The team ran ahead, so the log can stop anywhere before the call.
-    spoke = any((row["source"], row["type"]) == ("writer", "TextMessage") for row in rows)
-    await replay(target := team(["writer", "payer"], max_turns=1), rows)
-    assert (await target.run()).messages[-1].source == ("payer" if spoke else "writer")
+    target = team(["writer", "payer"], model := FakeModel(), max_turns=1)
+    await replay(target, read_log("log.db", "chat"))
+    await target.run()
+    prompt, task, bill, [call], [outcome] = (m["content"] for m in model.requests[0]["messages"])
+    assert (prompt, task, bill) == ("You are payer.", "Pay.", "The bill is 5.")
+    assert call["id"] == outcome["call_id"] == "c1" and "interrupted" in outcome["content"]
 
 
 def test_the_program_continues_a_chat_and_racing_turns_stay_whole():
