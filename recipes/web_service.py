@@ -16,10 +16,10 @@ from typing import Annotated, Any
 import sqlalchemy as sql
 import uvicorn
 from autogen_core.models import ChatCompletionClient
-from fastapi import Body, FastAPI, HTTPException, Request
+from fastapi import Body, FastAPI, Header, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from state_persistence import (
@@ -34,12 +34,25 @@ from state_persistence import (
 )
 
 _MAX_BODY_BYTES = 2**20
+_MAX_KEY_LENGTH = 255
+_CONFLICT = (
+    "Another turn was stored first. Send your message again if it has an Idempotency-Key. "
+    "If it has none, read the session first: that turn may be your own earlier try."
+)
 _SESSIONS = sql.Table(
     "agent_sessions",
     sql.MetaData(),
     sql.Column("id_hash", sql.String(64), primary_key=True),
     sql.Column("revision", sql.Integer, nullable=False),
     sql.Column("state", sql.LargeBinary, nullable=False),
+)
+_REPLIES = sql.Table(  # One row for each turn that came with an Idempotency-Key.
+    "agent_replies",
+    sql.MetaData(),
+    sql.Column("id_hash", sql.String(64), primary_key=True),
+    sql.Column("key_hash", sql.String(64), primary_key=True),
+    sql.Column("content_hash", sql.String(64), nullable=False),
+    sql.Column("reply", sql.LargeBinary, nullable=False),  # PostgreSQL's text cannot hold a NUL.
 )
 
 
@@ -48,31 +61,48 @@ def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_MAX_BODY_BYTES)
 
     @app.post("/sessions/{id}/messages")
-    async def take_turn(id: str, content: Annotated[str, Body(embed=True, pattern=r"\S")]) -> Any:
-        # Load. Sessions outlive edits to the system message, so changes are allowed.
+    async def take_turn(
+        id: str,
+        content: Annotated[str, Body(embed=True, pattern=r"\S")],
+        key: Annotated[str | None, Header(alias="Idempotency-Key")] = None,
+    ) -> Any:
+        if key is not None and not 0 < len(key) <= _MAX_KEY_LENGTH:
+            raise HTTPException(422, f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters.")
+
+        # Load. The row comes before the key, so a turn that is stored between them is seen.
         row = await _fetch(engine, id)
+        if answer := await _earlier_answer(engine, id, key, content):
+            return answer
         agent = build_agent(model)
-        await restore(agent, row.state, allow_changes=True)
+        await restore(agent, row.state, allow_changes=True)  # Sessions outlive edits to the prompt.
 
         # Run, with no database connection held.
         try:
             reply = await ask(agent, content)
         except Exception as error:
             logging.error("The model call failed: %s", explain(error))
-            raise HTTPException(502, "The model call failed. Nothing was stored.") from None
-
-        # Save, unless another turn was saved since the load.
-        update = _SESSIONS.update().where(_is(id), _SESSIONS.c.revision == row.revision)
-        update = update.values(state=await snapshot(agent), revision=row.revision + 1)
-        if not await _commit(engine, update):
+            failure = HTTPException(502, "The model call failed. Nothing was stored.")
+        else:
+            # Save, unless another turn was saved since the load.
+            state = await snapshot(agent)
+            async with engine.begin() as connection:
+                if await _store_state(connection, id, row.revision, state):
+                    await _store_reply(connection, id, key, content, reply)
+                    return {"reply": reply}
             await _fetch(engine, id)  # A 404 if the session was deleted meanwhile.
-            raise HTTPException(409, "Another turn was stored first. Send your message again.")
-        return {"reply": reply}
+            failure = HTTPException(409, _CONFLICT)
+
+        # This try stored nothing, but another with the same key may have.
+        if answer := await _earlier_answer(engine, id, key, content):
+            return answer
+        raise failure
 
     @app.post("/sessions", status_code=201)
     async def create_session() -> Any:
         id, state = secrets.token_urlsafe(32), await snapshot(build_agent(model))
-        await _commit(engine, _SESSIONS.insert().values(id_hash=_hash(id), revision=0, state=state))
+        async with engine.begin() as connection:
+            row = {"id_hash": _hash(id), "revision": 0, "state": state}
+            await connection.execute(_SESSIONS.insert().values(row))
         return {"id": id}
 
     @app.get("/sessions/{id}")
@@ -85,8 +115,11 @@ def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
 
     @app.delete("/sessions/{id}", status_code=204)
     async def delete_session(id: str) -> None:
-        if not await _commit(engine, _SESSIONS.delete().where(_is(id))):
-            raise HTTPException(404, "No such session.")
+        async with engine.begin() as connection:
+            if not (await connection.execute(_SESSIONS.delete().where(_is(id)))).rowcount:
+                raise HTTPException(404, "No such session.")
+            if await _exists(connection, _REPLIES):
+                await connection.execute(_REPLIES.delete().where(_is(id, _REPLIES)))
 
     @app.exception_handler(RequestValidationError)
     async def refuse(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -97,16 +130,27 @@ def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
     async def report(request: Request, error: StateError) -> JSONResponse:
         return JSONResponse({"detail": f"The session was left as it was: {error}"}, 500)
 
+    @app.exception_handler(sql.exc.OperationalError)
+    @app.exception_handler(sql.exc.InterfaceError)
+    @app.exception_handler(sql.exc.TimeoutError)  # No connection of the pool came free.
+    async def apologize(request: Request, error: Exception) -> JSONResponse:
+        logging.error("The database failed: %s", explain(getattr(error, "orig", error)))
+        detail = "The database is not available. Try again, with the same Idempotency-Key."
+        return JSONResponse({"detail": detail}, 503)
+
     return app
 
 
-def _hash(id: str) -> str:
+# ---- The database ----
+
+
+def _hash(text: str) -> str:
     """The id is a credential, so the database holds only its hash."""
-    return hashlib.sha256(id.encode()).hexdigest()
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _is(id: str) -> sql.ColumnElement[bool]:
-    return _SESSIONS.c.id_hash == _hash(id)
+def _is(id: str, table: sql.Table = _SESSIONS) -> sql.ColumnElement[bool]:
+    return table.c.id_hash == _hash(id)
 
 
 async def _fetch(engine: AsyncEngine, id: str) -> Any:
@@ -117,27 +161,66 @@ async def _fetch(engine: AsyncEngine, id: str) -> Any:
     return row
 
 
-async def _commit(engine: AsyncEngine, statement: sql.Executable) -> int:
-    """Run one statement in a transaction, and return how many rows it changed."""
+async def _store_state(connection: AsyncConnection, id: str, revision: int, state: bytes) -> bool:
+    update = _SESSIONS.update().where(_is(id), _SESSIONS.c.revision == revision)
+    result = await connection.execute(update.values(state=state, revision=revision + 1))
+    return bool(result.rowcount)
+
+
+async def _store_reply(
+    connection: AsyncConnection, id: str, key: str | None, content: str, reply: str
+) -> None:
+    if key is not None:
+        hashes = {"id_hash": _hash(id), "key_hash": _hash(key), "content_hash": _hash(content)}
+        await connection.execute(_REPLIES.insert().values(**hashes, reply=reply.encode()))
+
+
+async def _earlier_answer(
+    engine: AsyncEngine, id: str, key: str | None, content: str
+) -> dict[str, str] | None:
+    if key is None:
+        return None
+    select = _REPLIES.select().where(_is(id, _REPLIES), _REPLIES.c.key_hash == _hash(key))
     async with engine.begin() as connection:
-        return (await connection.execute(statement)).rowcount
+        await _make_table(connection, _REPLIES)  # On first use, whoever made the engine.
+        row = (await connection.execute(select)).first()
+    if row is None:
+        return None
+    if row.content_hash != _hash(content):
+        raise HTTPException(422, "This Idempotency-Key was used with other content. Use a new one.")
+    return {"reply": row.reply.decode()}
+
+
+async def _exists(connection: AsyncConnection, table: sql.Table) -> bool:
+    return await connection.run_sync(lambda sync: sql.inspect(sync).has_table(table.name))
+
+
+async def _make_table(connection: AsyncConnection, table: sql.Table) -> None:
+    if await _exists(connection, table):
+        return
+    if connection.dialect.name == "postgresql":  # Its IF NOT EXISTS can fail when workers race.
+        await connection.execute(sql.text("SELECT pg_advisory_xact_lock(hashtext('agents'))"))
+    await connection.execute(sql.schema.CreateTable(table, if_not_exists=True))
 
 
 async def open_database(url: str) -> AsyncEngine:
-    """Connect to postgresql://, postgres:// or sqlite:///FILE, and make the table."""
+    """Connect to postgresql://, postgres:// or sqlite:///FILE, and make the table of sessions."""
     scheme, _, rest = url.partition("://")
+    options: dict[str, Any] = {"pool_pre_ping": True, "hide_parameters": True}
     if scheme in ("postgresql", "postgres"):
-        url = f"postgresql+psycopg://{rest}"
+        address = sql.make_url(f"postgresql+psycopg://{rest}")
+        options["connect_args"] = {"prepare_threshold": None}  # For transaction poolers.
     elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
-        Path(rest[1:]).touch(mode=0o600)
-        url = f"sqlite+aiosqlite://{rest}?timeout=30"
+        address = sql.make_url(f"sqlite+aiosqlite://{rest}?timeout=30")
+        if address.database == ":memory:":  # It lives in one connection, so requests take turns.
+            options |= {"poolclass": sql.AsyncAdaptedQueuePool, "pool_size": 1, "max_overflow": 0}
+        else:
+            Path(str(address.database)).touch(mode=0o600)  # The name as SQLAlchemy reads it.
     else:
         raise ValueError("DATABASE_URL must be postgresql://..., postgres://... or sqlite:///FILE")
-    engine = create_async_engine(url, pool_pre_ping=True, hide_parameters=True)
+    engine = create_async_engine(address, **options)
     async with engine.begin() as connection:
-        if scheme != "sqlite":  # There, IF NOT EXISTS can still fail when workers start at once.
-            await connection.execute(sql.text("SELECT pg_advisory_xact_lock(hashtext('agents'))"))
-        await connection.execute(sql.schema.CreateTable(_SESSIONS, if_not_exists=True))
+        await _make_table(connection, _SESSIONS)
     return engine
 
 
@@ -150,6 +233,8 @@ async def _main() -> None:
     model = choose_model(args.offline, required=True)  # This reads .env too.
     engine = await open_database(os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db")
     try:
+        if engine.url.database == ":memory:":
+            raise ValueError("DATABASE_URL must name a file: sessions in memory would be lost")
         # No access log: every path holds a session's id.
         config = uvicorn.Config(create_app(model, engine), "127.0.0.1", args.port, access_log=False)
         await uvicorn.Server(config).serve()

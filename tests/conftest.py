@@ -3,7 +3,10 @@ import threading
 from unittest import mock
 
 import pytest
-from loopback import ModelServer
+from loopback import ModelServer, completion
+from workers import database, launch  # noqa: F401
+
+from state_persistence import choose_model
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +28,12 @@ def server():
         yield server
         server.release.set()
         server.shutdown()
+
+
+@pytest.fixture
+async def client(server, monkeypatch):
+    """The real OpenAI client, talking to a server that always says the same."""
+    server.answer = lambda request: completion("Fine.")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    yield (model := choose_model())
+    await model.close()

@@ -2,13 +2,11 @@
 
 import asyncio
 import os
-import re
 import shutil
 import signal
 import socket
 import sqlite3
 import stat
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -16,79 +14,11 @@ from pathlib import Path
 import httpx
 import psycopg
 import pytest
-from loopback import completion, recall
-from support import FIXTURES, finish, posix_only, run, start
+from loopback import completion
+from support import FIXTURES, finish, posix_only, run
+from workers import KEY, MODULE, POSTGRES, held_turn, in_process
 
 from recipes.web_service import open_database
-
-KEY = "sk-test-0123456789"
-MODULE = ("-m", "recipes.web_service")
-POSTGRES = os.getenv("TEST_DATABASE_URL")
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def database(request):
-    """DATABASE_URL for an empty database. For SQLite, the default."""
-    if request.param == "sqlite":
-        yield ""
-        return
-    if not POSTGRES:
-        pytest.skip("set TEST_DATABASE_URL to a PostgreSQL server on which to create databases")
-    name = f"test_{uuid.uuid4().hex}"
-    with psycopg.connect(POSTGRES, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-        yield str(httpx.URL(POSTGRES).copy_with(path=f"/{name}"))
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-class Worker(httpx.Client):
-    """A client of one server process."""
-
-    def __init__(self, process):
-        self.process, log = process, ""
-        while not (address := re.search(r"http://127.0.0.1:\d+", log)):
-            log += (line := process.stderr.readline())
-            assert line, log
-        super().__init__(base_url=address[0], timeout=60, trust_env=False)
-
-    def new(self):
-        response = self.post("/sessions")
-        assert response.status_code == 201
-        return f"/sessions/{response.json()['id']}"
-
-    def say(self, chat, text):
-        return self.post(f"{chat}/messages", json={"content": text})
-
-    def said(self, chat):
-        return [m["content"] for m in self.get(chat).json()["messages"] if m["source"] == "user"]
-
-    def kill(self):
-        self.process.kill()
-        return finish(self.process)
-
-
-@pytest.fixture
-def launch(server):
-    processes = []
-
-    def launch(database, count=1, command=MODULE):
-        env = {"DATABASE_URL": database, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
-        processes.extend(start(*command, "--port", 0, **env) for _ in range(count))
-        return [Worker(process) for process in processes[-count:]]
-
-    yield launch
-    for process in processes:
-        process.kill()
-        process.wait()
-
-
-def held_turn(server, worker, chat):
-    """Start a turn, and return its future once the turn is inside the model call."""
-    server.answer = server.hold
-    future = ThreadPoolExecutor(1).submit(worker.say, chat, "held")
-    assert server.holding.wait(60)
-    server.answer = recall
-    return future
 
 
 def test_any_worker_serves_any_turn_and_any_text_comes_back(database, launch):
@@ -224,6 +154,58 @@ def test_the_default_file_is_private_and_holds_no_id(launch, server):
     assert "stand-in" in worker.kill().stdout and server.requests == []
     assert stat.S_IMODE(os.stat("sessions.db").st_mode) == 0o600
     assert chat.split("/")[-1].encode() not in Path("sessions.db").read_bytes()
+
+
+@posix_only
+def test_a_file_whose_name_is_escaped_in_the_url_is_private_too(launch):
+    [worker] = launch("sqlite:///my%20chats.db")
+    worker.new()
+    [path] = Path().glob("my*")
+    assert path.stat().st_size and stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+async def test_a_database_in_memory_serves_tests_but_not_the_command():
+    engine = await open_database("sqlite:///:memory:")
+    async with in_process(engine) as client:
+        made = await asyncio.gather(*[client.post("/sessions") for _ in range(20)])
+        chats = [f"/sessions/{response.json()['id']}" for response in made]
+        turns = [client.post(f"{chat}/messages", json={"content": "Hi"}) for chat in chats]
+        assert {response.status_code for response in await asyncio.gather(*turns)} == {200}
+        assert {len((await client.get(chat)).json()["messages"]) for chat in chats} == {2}
+    await engine.dispose()
+
+    done = run(*MODULE, "--offline", "--port", 0, DATABASE_URL="sqlite:///:memory:")
+    [line] = done.stderr.splitlines()
+    assert "must name a file" in line and os.listdir() == []
+
+
+async def test_no_statement_is_prepared_since_a_pooler_would_hand_it_to_another_client(database):
+    if not database:
+        pytest.skip("only PostgreSQL prepares statements")
+    engine = await open_database(database)
+    async with in_process(engine) as client:
+        for _ in range(10):  # psycopg would prepare a statement after five uses.
+            assert (await client.post("/sessions")).status_code == 201
+    async with engine.connect() as connection:
+        prepared = await connection.exec_driver_sql("SELECT name FROM pg_prepared_statements")
+        assert prepared.all() == []
+    await engine.dispose()
+
+
+def test_a_database_that_is_down_is_a_503_until_it_is_back(database, launch):
+    if not database:
+        pytest.skip("SQLite has no server to be down")
+    [worker] = launch(database)
+    chat, name = worker.new(), httpx.URL(database).path[1:]
+    with psycopg.connect(POSTGRES, autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        stop = "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE datname = %s"
+        admin.execute(stop, [name])
+        answers = [worker.post("/sessions"), worker.get(chat), worker.delete(chat)]
+        for answer in [*answers, worker.say(chat, "Hi"), worker.say(chat, "Hi", key="k")]:
+            assert answer.status_code == 503 and "database" in answer.json()["detail"]
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    assert worker.say(chat, "Hi", key="k").status_code == 200 and worker.said(chat) == ["Hi"]
 
 
 def test_a_format_1_database_keeps_opening(launch):

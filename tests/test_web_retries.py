@@ -1,0 +1,124 @@
+"""A turn with an Idempotency-Key is stored at most once."""
+
+import asyncio
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sql
+from loopback import completion, recall
+from sqlalchemy.ext.asyncio import create_async_engine
+from support import FIXTURES
+from workers import held_turn, in_process
+
+from recipes.web_service import open_database
+
+
+def execute(database, statement):
+    url = database.replace("postgresql:", "postgresql+psycopg:") or "sqlite:///sessions.db"
+    with sql.create_engine(url, poolclass=sql.NullPool).begin() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+def test_a_repeat_gets_the_first_reply_on_any_worker_with_no_model_call(database, launch, server):
+    one, two = launch(database, 2)
+    chat, other, key = one.new(), one.new(), "'; --" + "k" * 250
+    server.answer = lambda request: completion(f"Reply {len(server.requests)} \0 世界")
+    first = one.say(chat, "refund A1", key)
+    assert one.say(chat, "Thanks.").status_code == 200
+    assert two.say(chat, "refund A1", key).json() == first.json() == {"reply": "Reply 1 \0 世界"}
+    assert len(server.requests) == 2 and two.said(chat) == ["refund A1", "Thanks."]
+
+    assert two.say(other, "refund B2", key).status_code == 200  # Keys are a session's own.
+    assert two.delete(chat).status_code == 204
+    assert two.say(chat, "refund A1", key).status_code == 404
+    assert execute(database, "SELECT count(*) FROM agent_replies") == [(1,)]
+
+
+@pytest.mark.parametrize("slow", [completion("Too late."), (400, {})], ids=["answers", "fails"])
+def test_the_slower_of_two_racing_tries_gets_the_stored_reply(database, launch, server, slow):
+    one, two = launch(database, 2)
+    hold = server.hold
+    server.hold = lambda request: hold(request) and slow
+    turn = held_turn(server, one, chat := one.new(), key="k")
+    assert two.say(chat, "held", "k").json() == {"reply": "No idea."}
+    server.release.set()
+    assert turn.result().json() == {"reply": "No idea."} and one.said(chat) == ["held"]
+
+
+def test_a_key_with_other_content_or_of_a_wrong_length_is_refused(database, launch, server):
+    [worker] = launch(database)
+    turn = held_turn(server, worker, chat := worker.new(), key="k")
+    assert worker.say(chat, "refund A1", "k").status_code == 200
+    server.release.set()
+    for answer, cause in [
+        (turn.result(), "other content"),
+        (worker.say(chat, "refund B2", "k"), "other content"),
+        (worker.say(chat, "Hi", "k" * 256), "1 to 255 characters"),
+        (worker.say(chat, "Hi", ""), "1 to 255 characters"),
+    ]:
+        assert answer.status_code == 422 and cause in answer.json()["detail"]
+    assert worker.said(chat) == ["refund A1"]
+
+
+def test_a_failed_or_beaten_turn_does_not_use_up_its_key(database, launch, server):
+    [worker] = launch(database)
+    server.answer = lambda request: (400, {})
+    assert worker.say(chat := worker.new(), "held", "k").status_code == 502
+    turn = held_turn(server, worker, chat, key="k")
+    assert worker.say(chat, "winner").status_code == 200
+    server.release.set()
+    assert turn.result().status_code == 409
+    server.answer = recall
+    assert worker.say(chat, "held", "k").status_code == 200
+    assert worker.said(chat) == ["winner", "held"]
+
+
+def test_a_turn_whose_key_cannot_be_stored_is_not_stored_either(database, launch, server):
+    [worker] = launch(database)
+    turn = held_turn(server, worker, worker.new(), key="k")
+    execute(database, "DROP TABLE agent_replies")
+    server.release.set()
+    assert turn.result().status_code >= 500
+    assert execute(database, "SELECT revision FROM agent_sessions") == [(0,)]
+
+
+async def test_a_released_database_works_through_anyones_engine(database):
+    with closing(
+        sqlite3.connect(shutil.copy(FIXTURES / "format-1-sessions.db", "sessions.db"))
+    ) as db:
+        [row] = db.execute("SELECT id_hash, revision, state FROM agent_sessions")
+    url = (
+        database.replace("postgresql:", "postgresql+psycopg:") or "sqlite+aiosqlite:///sessions.db"
+    )
+    engine = create_async_engine(url)
+    if database:
+        async with engine.begin() as connection:
+            columns = "id_hash varchar(64) PRIMARY KEY, revision integer, state bytea"
+            await connection.exec_driver_sql(f"CREATE TABLE agent_sessions ({columns})")
+            await connection.exec_driver_sql("INSERT INTO agent_sessions VALUES (%s, %s, %s)", row)
+
+    async with in_process(engine) as client:
+        unused = (await client.post("/sessions")).json()["id"]
+        assert (await client.delete(f"/sessions/{unused}")).status_code == 204
+        request = {"json": {"content": "Which?"}, "headers": {"Idempotency-Key": "k"}}
+        tries = [client.post("/sessions/fixture/messages", **request) for _ in range(8)]
+        replies = {answer.json()["reply"] for answer in await asyncio.gather(*tries)}
+        assert replies == {"Your favorite color is teal."}
+        said = (await client.get("/sessions/fixture")).json()["messages"]
+        assert [message["content"] for message in said].count("Which?") == 1
+    await engine.dispose()
+
+
+async def test_a_format_1_table_of_replies_keeps_opening():
+    shutil.copy(FIXTURES / "format-1-replies.db", "sessions.db")
+    engine = await open_database("sqlite:///sessions.db")
+    async with in_process(engine) as client:
+        request = {"json": {"content": "Which?"}, "headers": {"Idempotency-Key": "k"}}
+        before = (await client.get("/sessions/fixture")).json()
+        answer = await client.post("/sessions/fixture/messages", **request)
+        assert answer.json() == {"reply": "Your favorite color is teal."}
+        assert (await client.get("/sessions/fixture")).json() == before
+    await engine.dispose()
