@@ -5,232 +5,266 @@ user's. This fills the target's own empty state from the log instead, and restor
 """
 
 import json
-import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
-from zlib import crc32
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 from autogen_core.memory import ListMemory
-from autogen_core.model_context import UnboundedChatCompletionContext
-from autogen_core.models import (
-    AssistantMessage,
-    FunctionExecutionResult,
-    FunctionExecutionResultMessage,
+from autogen_core.model_context import (
+    ChatCompletionContext,
+    ChatCompletionContextState,
+    UnboundedChatCompletionContext,
 )
+from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage
+from autogen_core.tools import BaseTool, StaticWorkbench, Workbench
 from pydantic_core import to_json
 
-from state_persistence import StateError, restore, snapshot
+from recipes._replay_rows import Cast, Message, Row, Text, read_rows
+from recipes._replay_turns import assign_turns, next_in_turn
+from state_persistence import StateError, restore
 
-_CUT = "The tool call was interrupted, and its outcome is unknown."
-_KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
 _FACTORY = chat.MessageFactory()
-_Parse = Callable[[Any], chat.BaseChatMessage | chat.BaseAgentEvent]
+_TEAMS = {RoundRobinGroupChat: "round robin", SelectorGroupChat: "selector", Swarm: "swarm"}
+_Dump = dict[str, Any]
 
 
 async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Resume from message dumps or speaker-and-text rows, with no model call and no tool run."""
-    members, parse, doubts = _inspect(target)
-    state = json.loads(await snapshot(target))
-    log = _read(rows, members, parse)
-    _match_results(log)
+    """Resume from message dumps or Chat Completions rows, with no model call and no tool run."""
+    cast, agents = await _inspect(target)
+    doubts = await _doubts_about(target, agents)
+    log = assign_turns(read_rows(rows, cast, doubts), cast, doubts)
 
-    sources = {row.message.source for row in log}
-    if len(sources) > 1 and not any(row.speaker for row in log):
-        doubts.append("no participant speaks in the log, so an agent may have been renamed")
-    elif any(row.message.models_usage and not (row.speaker or row.in_tool) for row in log):
-        doubts.append("a model speaks under an unknown name, so an agent may have been renamed")
-
-    if isinstance(target, AssistantAgent):
-        state["llm_context"]["messages"] += await _history(target.name, log, doubts)
+    state = json.loads(json.dumps(await target.save_state()))
+    if cast.kind == "agent":
+        histories = {target.name: await _history(target.name, log, doubts)}
+        contexts = {target.name: state["llm_context"]}
     else:
-        *seats, manager = state["agent_states"].values()
-        thread = [row.message.dump() for row in log]
-        last_row = {row.speaker: number for number, row in enumerate(log, 1)}
-        for member, seat in zip(members, seats, strict=True):
-            # A participant reads what others said only when its next turn begins.
-            read = last_row.get(member.name, 0)
-            seat["message_buffer"] = [thread[i] for i in range(read, len(log)) if log[i].public]
-            if isinstance(member, AssistantAgent):
-                history = await _history(member.name, log[:read], doubts)
-                seat["agent_state"]["llm_context"]["messages"] += history
-        manager["message_thread"] = thread
-        manager.update(_whose_turn(target, [member.name for member in members], log))
+        histories = await _fill_team(state, log, cast, doubts)
+        seats = state["agent_states"]
+        contexts = {name: seats[name]["agent_state"]["llm_context"] for name in histories}
+        if cast.kind == "swarm":
+            _follow_last_handoff(seats["SwarmGroupChatManager"], log, agents, cast)
+    for name, context in contexts.items():
+        if "messages" in context:
+            context["messages"] += histories.pop(name)
 
+    await _warn(target.name, agents, doubts)
+    await restore(target, json.dumps(state, check_circular=False).encode())
+    for name, history in histories.items():  # These contexts have a state of their own design.
+        for message in ChatCompletionContextState.model_validate({"messages": history}).messages:
+            await agents[name].model_context.add_message(message)
+
+
+async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
     for doubt in dict.fromkeys(doubts):
-        warnings.warn(f"The replay of {target.name} may not be exact: {doubt}.", stacklevel=2)
-    await restore(target, json.dumps(state).encode())
+        warnings.warn(f"The replay of {name} may not be exact: {doubt}.", stacklevel=3)
+    for agent in agents.values():
+        if await _has_tool_state(agent):  # In the script's words, which programs filter on.
+            loss = f"AutoGen's state leaves out part of {agent.name}, so a resume may not be exact."
+            warnings.warn(f"{loss} A log does not restore the state of its tools.", stacklevel=3)
 
 
 # ---- From messages to a state ----
 
 
-@dataclass
-class _Row:
-    number: int
-    message: chat.BaseChatMessage | chat.BaseAgentEvent
-    speaker: str | None  # The participant whose turn this is part of. None for a user's task.
-    results: list[FunctionExecutionResult] = field(default_factory=list)  # Of a row of calls.
-    in_tool: bool = False  # Streamed by a running tool, so no participant read it.
-
-    @property
-    def public(self) -> bool:
-        return isinstance(self.message, chat.BaseChatMessage) and not self.in_tool
-
-
-async def _history(name: str, log: list[_Row], doubts: list[str]) -> list[dict[str, Any]]:
+async def _history(name: str, log: list[Row], doubts: list[str]) -> list[_Dump]:
     """What an AssistantAgent would have added to its model context as these rows went by."""
-    context = UnboundedChatCompletionContext()
+    history = []
     previous = None  # The row before this one, if it was the agent's own.
     for row in log:
-        message = row.message
-        if row.speaker != name:
-            if row.public and isinstance(message, chat.BaseChatMessage):
-                handed = message.context if isinstance(message, chat.HandoffMessage) else []
-                for each in [*handed, message.to_model_message()]:
-                    await context.add_message(each)
+        if row.speaker == name:
+            history += await _as_own(row, previous, doubts)
+            previous = row.message
+        elif not row.in_tool:
+            history += _as_heard(row.message)
             previous = None
-            continue
-        thought = previous.content if isinstance(previous, chat.ThoughtEvent) else None
-        sums_up = isinstance(message, chat.ToolCallSummaryMessage | chat.HandoffMessage)
-        if isinstance(message, chat.MemoryQueryEvent):
-            await ListMemory(memory_contents=message.content).update_context(context)
-        elif isinstance(message, chat.ToolCallRequestEvent):
-            calls = AssistantMessage(content=message.content, source=name, thought=thought)
-            await context.add_message(calls)
-            await context.add_message(FunctionExecutionResultMessage(content=row.results))
-        elif sums_up and isinstance(previous, chat.ToolCallExecutionEvent):
-            pass  # Only the others read this. The agent has the calls and their results.
-        elif isinstance(message, chat.BaseChatMessage):
-            if sums_up:
-                doubts.append(f"the log lacks {name}'s tool events")
-            text = message.to_model_text()
-            if isinstance(message, chat.StructuredMessage):
-                text = message.content.model_dump_json()
-            await context.add_message(AssistantMessage(content=text, source=name, thought=thought))
-        previous = message
-    return list((await context.save_state())["messages"])
+    return history
 
 
-def _whose_turn(team: object, names: list[str], log: list[_Row]) -> dict[str, Any]:
-    """The manager's note of who speaks next. A turn that was cut short is taken again."""
-    spoken = [(row.speaker, row.public) for row in log if row.speaker]
-    if isinstance(team, SelectorGroupChat):
-        return {"previous_speaker": next((name for name, done in spoken[::-1] if done), None)}
-    last, done = spoken[-1] if spoken else (names[0], False)
-    if isinstance(team, Swarm):
-        return {"current_speaker": last}  # A handoff in the thread overrides this.
-    return {"next_speaker_index": (names.index(last) + done) % len(names)}
+def _as_heard(message: Message) -> list[_Dump]:
+    if isinstance(message, Text):
+        return [{"type": "UserMessage", "source": message.source, "content": message.content}]
+    if not isinstance(message, chat.BaseChatMessage):
+        return []
+    handed = message.context if isinstance(message, chat.HandoffMessage) else []
+    return [each.model_dump() for each in [*handed, message.to_model_message()]]
 
 
-def _inspect(target: Any) -> tuple[list[ChatAgent], _Parse, list[str]]:
-    """The members, a team's message types, and reasons for doubt. All private reads are here."""
-    is_team = isinstance(target, RoundRobinGroupChat | SelectorGroupChat | Swarm)
-    members = target._participants if is_team else [target]
-    doubts = []
-    if getattr(target, "_selector_func", None):
-        doubts.append("a log does not say which speakers the selector_func chose")
-    for member in members:
-        if is_team and isinstance(member, UserProxyAgent):
-            continue
-        if not isinstance(member, AssistantAgent):
-            kind = type(member).__name__
-            raise StateError(f"A log cannot describe {member.name}, a {kind}. Use a snapshot.")
-        context = member.model_context
-        if context._messages not in ([], context._initial_messages):
-            raise StateError(f"{member.name} already holds a conversation. Build a new one.")
-        if member._memory:
-            doubts.append(f"a log does not restore {member.name}'s memory")
-        if type(member) is not AssistantAgent:
-            doubts.append(f"{member.name} is a subclass, which may keep more than a log shows")
-    return members, target._message_factory.create if is_team else _parse_alone, doubts
+async def _as_own(row: Row, previous: Message | None, doubts: list[str]) -> list[_Dump]:
+    message, name = row.message, row.message.source
+    thought = previous.content if type(previous) is chat.ThoughtEvent else None
+    if isinstance(message, Text):
+        text = message.content
+    elif isinstance(message, chat.ToolCallRequestEvent):
+        calls = AssistantMessage(content=message.content, source=name, thought=thought)
+        results = FunctionExecutionResultMessage(content=list(row.results))
+        return [calls.model_dump(), results.model_dump()]
+    elif isinstance(message, chat.MemoryQueryEvent):
+        context = UnboundedChatCompletionContext()
+        await ListMemory(memory_contents=message.content).update_context(context)
+        return [each.model_dump() for each in await context.get_messages()]
+    elif isinstance(message, chat.ToolCallSummaryMessage | chat.HandoffMessage):
+        if isinstance(previous, chat.ToolCallExecutionEvent):
+            return []  # Only the others read this. The agent has the calls and their results.
+        doubts.append(f"the log lacks {name}'s tool events")
+        text = message.content
+    elif isinstance(message, chat.StructuredMessage):
+        text = message.content.model_dump_json()
+    elif isinstance(message, chat.BaseChatMessage):
+        text = message.to_model_text()
+    else:
+        return []
+    return [{"type": "AssistantMessage", "source": name, "content": text, "thought": thought}]
 
 
-# ---- From rows to messages ----
+async def _fill_team(
+    state: _Dump, log: list[Row], cast: Cast, doubts: list[str]
+) -> dict[str, list[_Dump]]:
+    """Fill in the thread, the unread messages and the next speaker. Return the histories."""
+    *_, manager = state["agent_states"].values()
+    manager["message_thread"] = thread = [row.message.dump() for row in log]
+    manager.update(_whose_turn(log, cast))
+
+    histories = {}
+    last_row = {row.speaker: number for number, row in enumerate(log, 1)}
+    for name in cast.names:
+        # A participant reads what others said only when its next turn begins.
+        read = last_row.get(name, 0)
+        unread = [thread[index] for index in range(read, len(log)) if log[index].public]
+        state["agent_states"][name]["message_buffer"] = unread
+        if name in cast.agents:
+            histories[name] = await _history(name, log[:read], doubts)
+    return histories
 
 
-def _read(rows: Iterable[Mapping[str, Any]], members: list[ChatAgent], parse: _Parse) -> list[_Row]:
-    """Turn rows into messages, and work out whose turn each is part of."""
-    agents = [member.name for member in members if isinstance(member, AssistantAgent)]
-    names = [member.name for member in members]
-    log: list[_Row] = []
-    asked = None
-    for number, raw in enumerate(rows, 1):
-        try:
-            row = dict(raw)
-            kind = str(row.get("type"))
-            if kind in ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent"):
-                continue
-            dumped = "models_usage" in row or (kind != "TextMessage" and _KIND.fullmatch(kind))
-            message = parse(row) if dumped else _plain(row, names, agents)
-            if isinstance(message, chat.StructuredMessage) and (
-                message.dump()["content"] != row["content"]  # A field with an alias can do this.
-            ):
-                raise ValueError(f"its {kind} does not read back equal")
-        except Exception as error:
-            cause = " ".join(str(error).split()).partition(" [type=")[0]
-            raise StateError(f"Row {number} cannot be used: {cause}.") from error
-        if isinstance(message, chat.UserInputRequestedEvent):
-            asked = message.source
-        elif message is not None:
-            # A UserProxyAgent can share its name with the tasks. It speaks only when asked to.
-            turn = message.source in (*agents, asked) or (not dumped and log)
-            speaker = message.source if turn and message.source in names else None
-            log.append(_Row(number, message, speaker))
-            asked = None
-    return log
+def _whose_turn(log: list[Row], cast: Cast) -> _Dump:
+    """The manager's note of who speaks next."""
+    if cast.kind == "round robin":
+        return {"next_speaker_index": cast.names.index(next_in_turn(log, cast.names))}
+    if cast.kind == "selector":
+        finished = [row.speaker for row in log if row.speaker and row.public]
+        return {"previous_speaker": finished[-1] if finished else None}
+    speakers = [row.speaker for row in log if row.speaker]
+    # A handoff in the thread overrides this.
+    return {"current_speaker": speakers[-1] if speakers else cast.names[0]}
 
 
-def _plain(row: dict[str, Any], names: list[str], agents: list[str]) -> chat.TextMessage | None:
-    """A row of a speaker and a text, or None for a system row."""
-    role = str(row.get("role") or "").lower()
-    source = str((role and row.get("name")) or row.get("source") or role)
-    if role in ("system", "developer") or (not role and source == "system" and source not in names):
-        return None
-    if role in ("tool", "function") or not source or not isinstance(row.get("content"), str):
-        raise ValueError("it needs a text as content, and a source or a speaker's role")
-    if role == "assistant" and not row.get("name") and source not in agents:
-        if len(agents) != 1:
-            raise ValueError("its role is assistant, but it has no name to say which one")
-        source = agents[0]
-    if role == "user" and names == [source]:  # A user who goes by a lone agent's name.
-        source = role
-    if source not in names and not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
-        # The checksum keeps apart names that differ only in what the API does not accept.
-        source = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"
-    return chat.TextMessage(source=source, content=row["content"])
+def _follow_last_handoff(
+    manager: _Dump, log: list[Row], agents: dict[str, AssistantAgent], cast: Cast
+) -> None:
+    """Chat Completions rows show a handoff only as the result of its tool."""
+    last = next((row for row in reversed(log) if row.speaker), None)
+    if last and not last.is_dump and isinstance(last.message, chat.ToolCallExecutionEvent):
+        targets = _handoff_targets(agents[last.message.source])
+        chosen = [targets[result.name] for result in last.message.content if result.name in targets]
+        if chosen and chosen[0] in cast.names:
+            manager["current_speaker"] = chosen[0]
 
 
-def _match_results(log: list[_Row]) -> None:
-    """Give each tool call its logged result, or one that says that it was interrupted."""
-    waiting: dict[str, int] = {}
-    for index, row in enumerate(log):
-        if not row.speaker:
-            continue
-        start = waiting.pop(row.speaker, None)
-        if isinstance(row.message, chat.ToolCallRequestEvent):
-            waiting[row.speaker] = index
-            row.results = [
-                FunctionExecutionResult(content=_CUT, call_id=c.id, name=c.name, is_error=True)
-                for c in row.message.content
-            ]
-        elif isinstance(row.message, chat.ToolCallExecutionEvent):
-            logged = row.message.content
-            ids = {result.call_id for result in logged}
-            if start is None or not ids <= {result.call_id for result in log[start].results}:
-                raise StateError(f"Row {row.number} cannot be used: its tool call is not logged.")
-            log[start].results = logged + [r for r in log[start].results if r.call_id not in ids]
-            for inner in log[start + 1 : index]:
-                inner.speaker, inner.in_tool = None, True
-
-
-def _parse_alone(row: dict[str, Any]) -> chat.BaseChatMessage | chat.BaseAgentEvent:
+def _parse_alone(row: _Dump) -> chat.BaseChatMessage | chat.BaseAgentEvent:
     """A lone agent has no list of structured types, and needs only the JSON that its model saw."""
     if row["type"].startswith("StructuredMessage"):
         row = {**row, "type": "TextMessage", "content": to_json(row["content"]).decode()}
     return _FACTORY.create(row)
+
+
+# ---- The target. AutoGen has no public way to ask: all private reads are here. ----
+
+
+async def _inspect(target: Any) -> tuple[Cast, dict[str, AssistantAgent]]:
+    kind = next((name for team, name in _TEAMS.items() if isinstance(target, team)), "agent")
+    members = [target] if kind == "agent" else target._participants
+    agents = {}
+    for member in members:
+        if isinstance(member, UserProxyAgent) and kind != "agent":
+            continue
+        if not isinstance(member, AssistantAgent):
+            what = f"{member.name}, a {type(member).__name__}"
+            raise StateError(f"A log cannot describe {what}. Use a snapshot.")
+        context = member.model_context
+        if context._messages not in ([], context._initial_messages):
+            raise StateError(f"{member.name} already holds a conversation. Build a new one.")
+        agents[member.name] = member
+
+    tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
+    parse = _parse_alone if kind == "agent" else target._message_factory.create
+    return Cast(kind, [member.name for member in members], tools, parse), agents
+
+
+async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> list[str]:
+    """What the target keeps that no log shows."""
+    doubts = []
+    if getattr(target, "_selector_func", None):
+        doubts.append("a log does not say which speakers the selector_func chose")
+    owners = {}
+    if isinstance(target, SelectorGroupChat):
+        owners[id(target._model_context)] = "the selector"
+    for name, agent in agents.items():
+        if agent._memory:
+            doubts.append(f"a log does not restore {name}'s memory")
+        is_full_state = type(agent).__module__.rpartition(".")[2] == "full_state"
+        if type(agent) is not AssistantAgent and not is_full_state:
+            doubts.append(f"{name} is a subclass, which may keep more than a log shows")
+        if await _keeps_more_than_messages(agent.model_context):
+            doubts.append(
+                f"{name} has a custom model context, which may keep more than a log shows"
+            )
+        owner = owners.setdefault(id(agent.model_context), name)
+        if owner != name:
+            doubts.append(f"{name} shares a model context with {owner}")
+    return doubts
+
+
+async def _keeps_more_than_messages(context: ChatCompletionContext) -> bool:
+    has_own_add = type(context).add_message is not ChatCompletionContext.add_message
+    return has_own_add or (await context.save_state()).keys() != {"messages"}
+
+
+async def _has_tool_state(agent: AssistantAgent) -> bool:
+    if any(type(tool).save_state_json is not BaseTool.save_state_json for tool in _tools(agent)):
+        return True
+    return any([await _has_own_state(workbench) for workbench in agent._workbench])
+
+
+async def _has_own_state(workbench: Workbench) -> bool:
+    if type(workbench).save_state is StaticWorkbench.save_state:
+        return False
+    try:
+        return bool((await workbench.save_state()).keys() - {"type", "version"})
+    except Exception:
+        return True
+
+
+async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {name: [] for name in _handoff_targets(agent)}
+    for workbench in agent._workbench:
+        names |= {schema["name"]: [] for schema in await workbench.list_tools()}
+    return names | {tool.name: _names_within(tool) for tool in _tools(agent)}
+
+
+def _names_within(part: Any) -> list[str]:
+    """The names under which the agents in a tool, an agent or a team can speak, at any depth."""
+    inner = [*getattr(part, "_participants", []), *_tools(part)]
+    for attribute in ("_task_runner", "_wrapped_agent", "_team"):
+        if hasattr(part, attribute):
+            inner.append(getattr(part, attribute))
+    names = [name for each in inner for name in _names_within(each)]
+    if isinstance(part, ChatAgent):
+        names.append(part.name)
+    if hasattr(part, "_group_chat_manager_name"):  # Magentic-One's orchestrator speaks too.
+        names.append(part._group_chat_manager_name)
+    return list(dict.fromkeys(names))
+
+
+def _tools(agent: object) -> list[BaseTool[Any, Any]]:
+    workbenches = agent._workbench if isinstance(agent, AssistantAgent) else []
+    tools = [tool for workbench in workbenches for tool in getattr(workbench, "_tools", [])]
+    return [tool for tool in tools if isinstance(tool, BaseTool)]
+
+
+def _handoff_targets(agent: AssistantAgent) -> dict[str, str]:
+    return {name: handoff.target for name, handoff in agent._handoffs.items()}

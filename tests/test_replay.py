@@ -5,18 +5,20 @@ import re
 import pytest
 from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent, UserProxyAgent
 from autogen_agentchat.messages import (
+    StructuredMessage,
     TextMessage,
     ToolCallExecutionEvent,
     ToolCallRequestEvent,
     ToolCallSummaryMessage,
 )
 from autogen_agentchat.teams import MagenticOneGroupChat, SelectorGroupChat, Swarm
-from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
+from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import FunctionExecutionResult, RequestUsage
-from autogen_ext.models.replay import ReplayChatCompletionClient
-from support import FakeModel, Notebook, agent, result, talked, team
+from pydantic import BaseModel
+from stateful import Basket, Counter, Counting, SavedCounting, full_agent
+from support import FakeModel, Notebook, agent, talked, team, weather
 
 from recipes.replay import replay
 from state_persistence import StateError
@@ -193,16 +195,56 @@ async def test_memory_text_comes_back_in_the_history_with_a_warning():
     assert await second.save_state() == await first.save_state()
 
 
-async def test_what_a_tool_streams_stays_out_of_the_history():
-    def build():
-        call = FunctionCall("c1", '{"task": "Help."}', "helper")
-        model = ReplayChatCompletionClient([result([call])], FakeModel().model_info)
-        return agent(model=model, tools=[AgentTool(agent("helper"))])
+def sharing(context):
+    return team([agent(name, model_context=context) for name in ("writer", "assistant")])
 
-    first, second = build(), build()
-    with pytest.warns(UserWarning, match="leaves out part of assistant"):
-        await replay(second, await dumps(first))
+
+class Wrapping(Counting):
+    async def save_state(self):
+        return {"inner": await super().save_state()}
+
+    async def load_state(self, state):
+        await super().load_state(state["inner"])
+
+
+CAUSES = {
+    "context": (lambda: agent(model_context=Counting()), "custom model context"),
+    "saved context": (lambda: agent(model_context=SavedCounting()), "custom model context"),
+    "shared": (lambda: sharing(UnboundedChatCompletionContext()), "shares a model context with wr"),
+    "tool": (lambda: agent(tools=[Counter()]), "does not restore the state of its tools"),
+    "full tool": (lambda: full_agent(tools=[Counter()]), "does not restore the state of its tools"),
+    "workbench": (lambda: agent(workbench=Basket()), "does not restore the state of its tools"),
+}
+
+
+@pytest.mark.parametrize(("make", "cause"), CAUSES.values(), ids=CAUSES)
+async def test_what_a_log_cannot_restore_is_one_warning_that_names_it(make, cause):
+    with pytest.warns(UserWarning, match=cause) as caught:
+        await replay(make(), said("user", "assistant"))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+async def test_a_context_with_a_state_of_its_own_design_gets_the_messages():
+    with pytest.warns(UserWarning, match="custom model context"):
+        await replay(target := agent(model_context=Wrapping()), said("user", "assistant"))
+    assert [text for _, _, text in await history(target)] == ["by user", "by assistant"]
+
+
+async def test_full_states_agent_with_plain_tools_is_exact_and_quiet():
+    first, second = full_agent(tools=[weather]), full_agent(tools=[weather])
+    await replay(second, [row for task in "abcd" for row in await dumps(first, task)])
     assert await second.save_state() == await first.save_state()
+
+
+class Tags(BaseModel):
+    numbers: set[int]
+
+
+async def test_a_structured_message_with_a_set_is_read_in_any_order():
+    row = {"type": "StructuredMessage[Tags]", "source": "user", "content": {"numbers": [3, 1, 2]}}
+    await replay(target := team(custom_message_types=[StructuredMessage[Tags]]), [row])
+    [unread] = (await target.save_state())["agent_states"]["writer"]["message_buffer"]
+    assert sorted(unread["content"]["numbers"]) == [1, 2, 3]
 
 
 async def test_a_summary_without_its_events_is_kept_as_words_with_a_warning():

@@ -1,0 +1,336 @@
+"""The first step of replay: read rows, in the forms that people store, as AutoGen's messages."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from zlib import crc32
+
+from autogen_agentchat import messages as chat
+from autogen_core import FunctionCall, Image
+from autogen_core.models import FunctionExecutionResult
+
+from state_persistence import StateError
+
+_KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
+_UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
+_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
+_Fields = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Text:
+    """A TextMessage in small. A long log of the real ones makes garbage collection slow."""
+
+    source: str
+    content: str
+    fields: _Fields | None = None  # The rest of its dump.
+
+    def dump(self) -> Mapping[str, Any]:
+        fields = self.fields or {"source": self.source, "content": self.content}
+        return chat.TextMessage.load(fields).dump()
+
+
+Message = Text | chat.BaseChatMessage | chat.BaseAgentEvent
+
+
+@dataclass(slots=True)
+class Row:
+    number: int
+    message: Message
+    is_dump: bool = False  # From message.dump(), as against a row of a role and a text.
+    by_model: bool = False
+    # The second step fills in the rest.
+    speaker: str | None = None  # The participant whose turn this is part of. None for a task.
+    results: Sequence[FunctionExecutionResult] = ()  # Of a row of calls.
+    in_tool: bool = False  # Streamed by a running tool, so no participant read it.
+
+    @property
+    def public(self) -> bool:
+        return isinstance(self.message, (Text, chat.BaseChatMessage)) and not self.in_tool
+
+
+@dataclass
+class Cast:
+    """Who takes part in the target."""
+
+    kind: str  # "agent", "round robin", "selector" or "swarm".
+    names: list[str]
+    # For each AssistantAgent, its tools, and for each tool, the agents within it.
+    agents: dict[str, dict[str, list[str]]]
+    parse: Callable[[_Fields], chat.BaseChatMessage | chat.BaseAgentEvent]
+
+
+def read_rows(rows: Iterable[Mapping[str, Any]], cast: Cast, doubts: list[str]) -> list[Row]:
+    table = []
+    for number, row in enumerate(rows, 1):
+        try:
+            table.append(row if isinstance(row, dict) else dict(row))
+        except (TypeError, ValueError) as error:
+            raise unusable(number, error) from error
+
+    reader = _Reader(cast, _namesakes(table, cast, doubts))
+    for number, row in enumerate(table, 1):
+        try:
+            reader.read(number, row)
+        except Exception as error:
+            raise unusable(number, error) from error
+    return reader.log
+
+
+def unusable(number: int, cause: object) -> StateError:
+    if isinstance(cause, KeyError):
+        cause = f"it has no {cause}"
+    # The end of pydantic's text quotes the conversation.
+    text = " ".join(str(cause).split()).partition(" [type=")[0]
+    return StateError(f"Row {number} cannot be used: {text}.")
+
+
+class _Reader:
+    def __init__(self, cast: Cast, namesakes: set[str]) -> None:
+        self.cast = cast
+        self.namesakes = namesakes
+        self.log: list[Row] = []
+        self.call_names: dict[str, str] = {}  # By id, for old dumps.
+        # The last row of calls that was no dump: who made them, and how far they are answered.
+        self.caller = ""
+        self.unanswered: list[FunctionCall] = []
+        self.answers: chat.ToolCallExecutionEvent | None = None
+
+    def read(self, number: int, row: _Fields) -> None:
+        is_studio_trace = row.get("source") == "llm_call_event"
+        if is_studio_trace or row.get("type") in _UNREAD_KINDS:
+            return
+        if _is_dump(row):
+            self._read_dump(number, row)
+        else:
+            self._read_plain(number, row)
+
+    # ---- Rows from message.dump() ----
+
+    def _read_dump(self, number: int, row: _Fields) -> None:
+        message = self.cast.parse(self._modern(row))
+        by_model = message.models_usage is not None
+        if type(message) is chat.TextMessage:
+            self.log.append(Row(number, Text(message.source, message.content, row), True, by_model))
+            return
+        is_structured = isinstance(message, chat.StructuredMessage)
+        if is_structured and _unordered(message.dump()["content"]) != _unordered(row["content"]):
+            raise ValueError(f"its {row['type']} does not read back equal")  # As with an alias.
+        self.log.append(Row(number, message, True, by_model))
+
+    def _modern(self, row: _Fields) -> _Fields:
+        """Add the fields that a dump from AutoGen 0.4 or 0.5 lacks."""
+        match row.get("type"), row.get("content"):
+            case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
+                self.call_names.update({call["id"]: call["name"] for call in calls})
+            case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
+                named = [{"name": self.call_names.get(r["call_id"], ""), **r} for r in results]
+                return {**row, "content": named}
+            case "HandoffMessage", _:
+                return {**row, "context": [self._modern(each) for each in row.get("context", [])]}
+            case "ToolCallSummaryMessage", _ if "results" not in row:
+                return {**self._last_calls_and_results(), **row}
+        return row
+
+    def _last_calls_and_results(self) -> _Fields:
+        if not self.log or not isinstance(self.log[-1].message, chat.ToolCallExecutionEvent):
+            return {"tool_calls": [], "results": []}
+        answers = self.log[-1].message
+        for row in reversed(self.log):
+            event = row.message
+            if isinstance(event, chat.ToolCallRequestEvent) and event.source == answers.source:
+                return {"tool_calls": event.content, "results": answers.content}
+        raise ValueError("its tool call is not logged")
+
+    # ---- Rows of a speaker and a text, such as those of Chat Completions ----
+
+    def _read_plain(self, number: int, row: _Fields) -> None:
+        role, source = _role_and_source(row, self.cast)
+        is_system = source == "system" and not role and source not in self.cast.names
+        if is_system or role in ("system", "developer"):
+            return
+        for response in row.get("tool_responses") or []:  # AutoGen 0.2 puts them in one row.
+            self._read_result(number, response)
+        if role in ("tool", "function"):
+            if not row.get("tool_responses"):
+                self._read_result(number, row)
+            return
+
+        source = self._speaker(row, role, source)
+        if calls := _calls(number, row):
+            self._read_calls(number, row, source, calls)
+        elif source in self.cast.agents:
+            self.log.append(Row(number, Text(source, _reply(row))))
+        else:
+            self.log.append(Row(number, _said_by_a_user(source, row.get("content"))))
+
+    def _speaker(self, row: _Fields, role: str, source: str) -> str:
+        if not source:
+            raise ValueError("it needs a text as content, and a source or a speaker's role")
+        if role == "assistant" and not row.get("name") and source not in self.cast.agents:
+            if len(self.cast.agents) != 1:
+                raise ValueError("its role is assistant, but it has no name to say which one")
+            return next(iter(self.cast.agents))
+        if role == "user" and source in self.namesakes:
+            return "user"
+        if source in self.cast.names or re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
+            return source
+        # The checksum keeps apart names that differ only in what the API does not accept.
+        return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"
+
+    def _read_calls(
+        self, number: int, row: _Fields, source: str, calls: list[FunctionCall]
+    ) -> None:
+        if thought := _text(row.get("content")):
+            self.log.append(Row(number, chat.ThoughtEvent(source=source, content=thought)))
+        event = chat.ToolCallRequestEvent(source=source, content=calls)
+        self.log.append(Row(number, event, by_model=True))
+        self.caller, self.unanswered, self.answers = source, list(calls), None
+
+    def _read_result(self, number: int, row: _Fields) -> None:
+        """Each result has a row of its own, whose name is the tool's. AutoGen has one event."""
+        call = next((call for call in self.unanswered if _answers(row, call)), None)
+        if call is None:
+            raise ValueError("its tool call is not logged")
+        self.unanswered.remove(call)
+        if self.answers is None:
+            self.answers = chat.ToolCallExecutionEvent(source=self.caller, content=[])
+            self.log.append(Row(number, self.answers))
+        result = FunctionExecutionResult(
+            content=_text(row["content"]), name=call.name, call_id=call.id
+        )
+        self.answers.content.append(result)
+
+
+def _is_dump(row: _Fields) -> bool:
+    kind = str(row.get("type"))
+    return "models_usage" in row or (kind != "TextMessage" and bool(_KIND.fullmatch(kind)))
+
+
+def _unordered(value: Any) -> Any:
+    """The value with its lists sorted, because a set is dumped in any order."""
+    if isinstance(value, Mapping):
+        return {key: _unordered(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return sorted(map(_unordered, value), key=repr)
+    return value
+
+
+def _role_and_source(row: _Fields, cast: Cast) -> tuple[str, str]:
+    spelled = str(row.get("role") or "")
+    role = spelled.lower()
+    if role in _ROLES and spelled in cast.names:  # A participant named bot is that participant.
+        role = spelled
+    elif role not in cast.names:
+        role = _ROLES.get(role, role)
+    name = row.get("name") if role else None  # With no role, "name" may be the chat's.
+    return role, str(name or row.get("source") or role)
+
+
+def _namesakes(table: list[_Fields], cast: Cast, doubts: list[str]) -> set[str]:
+    """The agents whose name, on a row with the role user, stands for a user of the same name.
+
+    In AutoGen 0.2's history it stands for the agent, as the roles are from the proxy's side.
+    """
+    speakers = []  # A row of calls says nothing: its role is assistant from either side.
+    for row in table:
+        if row.get("role") and not (row.get("tool_calls") or row.get("function_call")):
+            role, source = _role_and_source(row, cast)
+            if role in ("user", "assistant"):
+                unnamed = role == "assistant" and not row.get("name") and source not in cast.agents
+                speakers.append((role, next(iter(cast.agents), "") if unnamed else source))
+    as_assistant = {name for role, name in speakers if role == "assistant"}
+    if cast.kind != "agent":
+        return as_assistant & cast.agents.keys()
+
+    [agent] = cast.names
+    if ("user", agent) not in speakers or as_assistant == {agent}:
+        return {agent}
+    if {name for _, name in speakers} == {agent}:
+        return {agent}  # Nobody else speaks, so this is the user.
+    proxy_begins = speakers[0][1] != agent and agent not in as_assistant
+    if not (proxy_begins and as_assistant):
+        reading = "the agent's" if proxy_begins else "a user's"
+        doubts.append(f"rows with the role user and the name {agent} are taken to be {reading}")
+    return set() if proxy_begins else {agent}
+
+
+def _calls(number: int, row: _Fields) -> list[FunctionCall]:
+    listed = row.get("tool_calls") or []
+    if not listed and row.get("function_call"):  # The API's older form.
+        listed = [{"function": row["function_call"]}]
+    calls = []
+    for place, call in enumerate(listed):
+        if not isinstance(call, Mapping) or "function" not in call:
+            raise ValueError("its tool_calls are not a list of function calls")
+        name, arguments = call["function"]["name"], call["function"].get("arguments")
+        if not isinstance(name, str):
+            raise ValueError("its tool call has no name")
+        if not isinstance(arguments, str):  # Some servers store them parsed.
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        calls.append(FunctionCall(str(call.get("id") or f"call_{number}_{place}"), arguments, name))
+    return calls
+
+
+def _answers(result: _Fields, call: FunctionCall) -> bool:
+    if result.get("tool_call_id"):
+        return str(result["tool_call_id"]) == call.id
+    return result.get("name") in (None, call.name)
+
+
+def _reply(row: _Fields) -> str:
+    if row.get("content") is None:
+        for key in ("refusal", "audio"):
+            if row.get(key):
+                raise ValueError(f"its {key} cannot be carried")
+        if "content" not in row or not row.get("role"):
+            raise ValueError("it needs a text as content")
+    return _text(row["content"])
+
+
+def _said_by_a_user(source: str, content: object) -> Message:
+    if isinstance(content, str):
+        return Text(source, content)
+    parts = _parts(content)
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return Text(source, parts[0])
+    return chat.MultiModalMessage(source=source, content=parts)
+
+
+def _text(content: object) -> str:
+    """The content of a reply or of a tool's result, which AutoGen keeps as one string."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = _parts(content)
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError("its image_url part cannot be carried, as only a user can send an image")
+    return "\n".join(map(str, parts))
+
+
+def _parts(content: object) -> list[str | Image]:
+    if not isinstance(content, list):
+        raise ValueError("it needs a text as content, or a list of parts")
+    return [_part(part) for part in content]
+
+
+def _part(part: object) -> str | Image:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return _image(url)
+        case {"type": kind}:
+            raise ValueError(f"its {kind} part cannot be carried")
+    raise ValueError("a part of its content has no type")
+
+
+def _image(url: str) -> Image:
+    head, _, data = url.partition(";base64,")
+    if not head.startswith("data:image/"):
+        raise ValueError("its image_url part is no data: URL, and replay fetches nothing")
+    try:
+        return Image.from_base64(data)
+    except (OSError, ValueError) as error:
+        raise ValueError("its image_url part holds no readable image") from error
