@@ -116,6 +116,7 @@ _KEY = "state_persistence"
 _FORMAT = 1
 _MAX_BYTES = 256 * 2**20
 _UPGRADE = " If an older AutoGen wrote it, convert it with python -m recipes.upgrade_state."
+_UNWRAP = " If an app wrapped it, python -m recipes.upgrade_state takes it out."
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
 _State = Mapping[str, Any]
 _Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _setup().
@@ -409,7 +410,8 @@ def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
     with _refusing("the state is empty, cut short or not JSON"):
         state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
     if not isinstance(state, dict) or not state:
-        raise StateError("this is JSON, but not the state of an agent or a team.")
+        hint = _UNWRAP if isinstance(state, str) else ""
+        raise StateError(f"this is JSON, but not the state of an agent or a team.{hint}")
     if _KEY not in state:
         return state, []
     with _refusing(f"the state's {_KEY} key is malformed"):
@@ -556,7 +558,8 @@ def _check_type(name: str, saved: _State, own: _State) -> None:
     kind, own_kind = str(saved.get("type")), str(own.get("type"))
     # In a custom agent's state, "type" can mean anything. AutoGen's types all end in "State".
     if kind != own_kind and (kind.endswith("State") or own_kind.endswith("State")):
-        raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.")
+        hint = "" if kind.endswith("State") else _UNWRAP
+        raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.{hint}")
 
 
 def _check_fields(name: str, saved: _State, own: _State) -> None:

@@ -7,6 +7,7 @@ import argparse
 import copy
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,32 @@ def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) 
             message.setdefault("results", twin.get("results", []))
 
 
+def _unwrap(document: Any) -> tuple[Any, str]:
+    """The state that an app stored within the document, and where it was. Else the document.
+
+    upgrade() does not do this, since a custom agent's state can look like an envelope.
+    """
+    found = _states_within(document, [])
+    if len(found) > 1:
+        places = " and ".join(place for _, place in found[:3])
+        raise StateError(f"it holds several states, such as in {places}. Save one on its own.")
+    return found[0] if found else (document, "")
+
+
+def _states_within(value: Any, steps: list[str]) -> list[tuple[Any, str]]:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return _states_within(json.loads(value), ["a JSON string", *steps])
+    if not isinstance(value, dict):
+        return []
+    if str(value.get("type")).endswith("State") or "state_persistence" in value:
+        return [(value, " in ".join(steps))]
+    found = []
+    for key, inner in value.items():
+        found += _states_within(inner, [f"the key {key!r}", *steps])
+    return found
+
+
 async def _main() -> None:
     parser = argparse.ArgumentParser(description="Convert a state that an older AutoGen saved.")
     parser.add_argument("old", type=Path, help="the file to read, which is never modified")
@@ -119,7 +146,8 @@ async def _main() -> None:
     try:
         if args.old.stat().st_size > _MAX_BYTES:
             raise StateError("it is over the limit of 256 MiB.")
-        state = upgrade(json.loads(args.old.read_bytes()))
+        state, place = _unwrap(json.loads(args.old.read_bytes()))
+        state = upgrade(state)
     except (ValueError, RecursionError) as error:
         raise StateError(f"Cannot upgrade {args.old}: it is not JSON ({error}).") from error
     except StateError as error:
@@ -130,6 +158,8 @@ async def _main() -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+    if place:
+        print(f"Unwrapped the state from {place}.")
     print(f"Wrote {args.new}.")
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow, SelectorGroupChat, Swarm
-from support import FIXTURES, FakeModel, agent, run, team
+from support import FIXTURES, FakeModel, Notebook, agent, run, team
 
 from recipes.upgrade_state import upgrade
-from state_persistence import StateError, load, restore
+from state_persistence import StateError, load, restore, save
 
 OLD = FIXTURES / "old-states"
 
@@ -112,3 +112,39 @@ def test_the_program_names_a_bad_file_in_one_line(text):
     Path("old.json").write_text(text)
     [line] = run("-m", "recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
     assert line.startswith("Error: Cannot upgrade old.json") and not Path("new.json").exists()
+
+
+WRAPPERS = {
+    "a JSON string": json.dumps,
+    "the key 'payload'": lambda state: {"id": 7, "type": "chat", "note": "{", "payload": state},
+    "a JSON string in the key 'state' in the key 'row'": lambda state: {
+        "row": {"state": json.dumps(state)}
+    },
+}
+
+
+@pytest.mark.parametrize("place", WRAPPERS)
+async def test_the_script_points_a_wrapped_state_to_the_program_which_unwraps_it(place):
+    Path("old.json").write_text(json.dumps(WRAPPERS[place](sample("0.4.2-team"))))
+    with pytest.raises(StateError, match="python -m recipes.upgrade_state"):
+        await load(team(), "old.json")
+    done = run("-m", "recipes.upgrade_state", "old.json", "new.json")
+    assert done.stdout == f"Unwrapped the state from {place}.\nWrote new.json.\n"
+    await load(target := team(max_turns=1), "new.json")
+    assert (await target.run()).messages[-1].source == "critic"
+
+
+def test_the_program_refuses_an_envelope_of_several_states():
+    state = sample("0.7.5-agent")
+    Path("old.json").write_text(json.dumps({"ann": state, "bob": json.dumps(state)}))
+    [line] = run("-m", "recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
+    assert "several states" in line and "'ann'" in line and "'bob'" in line
+    assert not Path("new.json").exists()
+
+
+async def test_a_custom_agents_state_is_not_taken_for_an_envelope():
+    notebook = Notebook(notes=sample("0.7.5-agent"))
+    assert upgrade(notebook.state) == notebook.state
+    await save(notebook, "old.json")
+    assert run("-m", "recipes.upgrade_state", "old.json", "new.json").stdout == "Wrote new.json.\n"
+    assert Path("new.json").read_bytes() == Path("old.json").read_bytes()
