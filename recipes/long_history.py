@@ -1,0 +1,167 @@
+"""A model context for a chat that outgrows the model: python -m recipes.long_history
+
+It is also the example of a context that keeps something of its own, and saves it.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.utils import content_to_str
+from autogen_core.model_context import ChatCompletionContext
+from autogen_core.models import (
+    AssistantMessage,
+    ChatCompletionClient,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    SystemMessage,
+    UserMessage,
+)
+from pydantic import BaseModel, NonNegativeInt
+
+from state_persistence import StandIn, ask, restore, run_program, snapshot
+
+_TURNS_IN_A_REQUEST = 50
+_INSTRUCTION = (
+    "Summarize the conversation that follows, with its earlier summary if it has one. Keep every "
+    "fact, decision and open question that a later turn may need. Reply with the summary only."
+)
+
+
+class _Summary(BaseModel):
+    text: str
+    covers: NonNegativeInt  # How many messages, from the first.
+
+    def as_text(self) -> str:
+        return f"Summary of the earlier conversation:\n{self.text}"
+
+
+class RecentTurns(ChatCompletionContext):
+    """Keeps every message. Shows the model the last turns, after a summary of the older ones."""
+
+    def __init__(self, turns: int, summarizer: ChatCompletionClient | None = None) -> None:
+        if turns < 1:
+            raise ValueError("turns must be at least 1, as it counts the turn in progress")
+        super().__init__()
+        self._turns = turns
+        self._summarizer = summarizer
+        self._summary: _Summary | None = None
+
+    async def get_messages(self) -> list[LLMMessage]:
+        starts = _turn_starts(self._messages)
+        first, current = starts[-self._turns :][0], starts[-1]
+        shown = _without_memory(self._messages[first:current])
+        shown += _with_newest_memory(self._messages[current:])
+        if self._summarizer:
+            await self._fold(self._summarizer, [start for start in starts if start <= first])
+            if self._summary:
+                # Not a system message: it holds users' words, which must not become instructions.
+                shown.insert(0, UserMessage(content=self._summary.as_text(), source="summary"))
+        return shown
+
+    async def _fold(self, summarizer: ChatCompletionClient, starts: list[int]) -> None:
+        """Bring the summary up to the last of these turn starts, some turns at a time."""
+        covered = self._summary.covers if self._summary else 0
+        ends = [start for start in starts if start > covered]
+        for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
+            end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
+            text = await _summarize(summarizer, self._summary, self._messages[covered:end])
+            self._summary = _Summary(text=text, covers=end)
+            covered = end
+
+    async def clear(self) -> None:
+        await super().clear()
+        self._summary = None
+
+    async def save_state(self) -> Mapping[str, Any]:
+        state = dict(await super().save_state())
+        if self._summarizer or self._summary:
+            state["summary"] = self._summary.model_dump() if self._summary else None
+        return state
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        """The state of AutoGen's own contexts, which has no summary, loads too."""
+        summary = _Summary.model_validate(state["summary"]) if state.get("summary") else None
+        if summary and summary.covers > len(state["messages"]):
+            raise ValueError("the summary covers more messages than there are")
+        await super().load_state(state)
+        self._summary = summary
+
+
+def _turn_starts(messages: list[LLMMessage]) -> list[int]:
+    starts = [0]
+    replier = None
+    for index, (last, following) in enumerate(pairwise(messages), 1):
+        if isinstance(last, AssistantMessage):
+            replier = last.source
+        is_text_reply = isinstance(last, AssistantMessage) and isinstance(last.content, str)
+        is_result = isinstance(last, FunctionExecutionResultMessage)
+        if (is_text_reply or is_result) and not _goes_on(following, replier, is_result):
+            starts.append(index)
+    return starts
+
+
+def _goes_on(following: LLMMessage, replier: str | None, after_result: bool) -> bool:
+    """Whether the message belongs with the reply or the tool result before it."""
+    if isinstance(following, AssistantMessage):
+        return after_result and following.source == replier
+    if isinstance(following, UserMessage):
+        # A handoff comes after its sender's own calls or thought. Together they are one input.
+        return following.source == replier
+    return isinstance(following, FunctionExecutionResultMessage)
+
+
+def _without_memory(messages: list[LLMMessage]) -> list[LLMMessage]:
+    """A memory adds its text to the context on each turn, as a system message."""
+    return [message for message in messages if not isinstance(message, SystemMessage)]
+
+
+def _with_newest_memory(turn: list[LLMMessage]) -> list[LLMMessage]:
+    """A turn that failed and was tried again has the memory's text once for each try."""
+    newest = 0
+    for index, (last, following) in enumerate(pairwise(turn), 1):
+        if isinstance(following, SystemMessage) and not isinstance(last, SystemMessage):
+            newest = index
+    return _without_memory(turn[:newest]) + turn[newest:]
+
+
+async def _summarize(
+    summarizer: ChatCompletionClient, earlier: _Summary | None, messages: list[LLMMessage]
+) -> str:
+    # As one text, so that the summarizer needs to know neither tools nor images.
+    lines = [earlier.as_text()] if earlier else []
+    for message in _without_memory(messages):
+        speaker = getattr(message, "source", "tool")
+        if thought := getattr(message, "thought", None):
+            lines.append(f"{speaker}: {thought}")
+        lines.append(f"{speaker}: {content_to_str(message.content)}")
+    conversation = UserMessage(content="\n\n".join(lines), source="user")
+    text = (await summarizer.create([SystemMessage(content=_INSTRUCTION), conversation])).content
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("the summarizer sent no summary")
+    text.encode()  # Raises for half an emoji, which no later request could carry.
+    return text
+
+
+async def _main() -> None:
+    print("Using an offline stand-in, not a real model.")
+    model = StandIn([])
+    first = AssistantAgent("assistant", model)
+    for text in ["My favorite color is vermilion.", *["Nice weather today."] * 29]:
+        await first.model_context.add_message(UserMessage(content=text, source="user"))
+        await first.model_context.add_message(AssistantMessage(content="Yes.", source="assistant"))
+    data = await snapshot(first)
+    print("A chat of 30 turns was saved. Its first turn names a color.")
+
+    for title, summarizer in [("The last 3 turns", None), ("With a summarizer", model)]:
+        context = RecentTurns(3, summarizer)
+        await restore(agent := AssistantAgent("assistant", model, model_context=context), data)
+        print(f"\n--- {title} ---\nuser: What is my favorite color?")
+        print(f"assistant: {await ask(agent, 'What is my favorite color?')}")
+        shown, kept = await context.get_messages(), (await context.save_state())["messages"]
+        print(f"The context shows {len(shown)} messages, and keeps {len(kept)}.")
+
+
+if __name__ == "__main__":
+    run_program(_main())

@@ -1,0 +1,167 @@
+"""RecentTurns shows whole turns, and its summary is part of the state."""
+
+import json
+import re
+
+import pytest
+from autogen_agentchat.teams import Swarm
+from autogen_core import FunctionCall
+from autogen_core.models import AssistantMessage, UserMessage
+from stateful import notes
+from support import FIXTURES, FakeModel, agent, run, scripted, talked, weather
+
+from recipes.long_history import RecentTurns
+from recipes.replay import replay
+from state_persistence import StateError, load, restore, snapshot
+
+
+def texts(request, kind):
+    return [m["content"] for m in request["messages"] if m["type"] == kind]
+
+
+def assert_each_call_has_its_result(request):
+    waiting = []
+    for message in request["messages"]:
+        answers = message["content"] if message["type"].startswith("Function") else []
+        assert [answer["call_id"] for answer in answers] == waiting
+        has_calls = message["type"] == "AssistantMessage" and isinstance(message["content"], list)
+        waiting = [call["id"] for call in message["content"]] if has_calls else []
+    assert waiting == []
+
+
+@pytest.mark.parametrize("reflect", [False, True])
+@pytest.mark.parametrize("turns", [1, 3])
+async def test_the_model_gets_whole_turns_and_one_copy_of_the_memory(turns, reflect):
+    options = {"tools": [weather], "reflect_on_tool_use": reflect, "max_tool_iterations": 2}
+    model, context = FakeModel(), RecentTurns(turns)
+    target = agent(model=model, model_context=context, memory=[notes("Tea.")], **options)
+    tasks = [f"Task {number}" for number in range(20)]
+    for number, task in enumerate(tasks, 1):
+        model.requests.clear()
+        await talked(target, task)
+        for request in model.requests:
+            assert texts(request, "UserMessage") == tasks[:number][-turns:]
+            assert len(texts(request, "SystemMessage")) == 2  # The prompt and the memory.
+            assert_each_call_has_its_result(request)
+    kept = await context.save_state()
+    assert texts(kept, "UserMessage") == tasks and texts(kept, "FunctionExecutionResultMessage")
+
+
+async def test_a_turn_that_is_tried_again_has_each_memory_once():
+    context, memory = RecentTurns(2), [notes("Tea."), notes("Cake.")]
+    with pytest.raises(ValueError, match="No more mock responses"):
+        await talked(agent(model=scripted(), model_context=context, memory=memory))
+    await talked(agent(model=(model := FakeModel()), model_context=context, memory=memory))
+    _prompt, tea, cake = texts(model.requests[0], "SystemMessage")
+    assert "Tea." in tea and "Cake." in cake
+
+
+async def test_in_a_swarm_a_handoff_and_the_calls_that_it_brings_start_one_turn():
+    def member(name, other):
+        calls = [
+            FunctionCall("w", '{"city": "x"}', "weather"),
+            FunctionCall("h", "{}", f"transfer_to_{other}"),
+        ]
+        models[name] = scripted(*[calls] * 3)
+        return agent(
+            name, models[name], tools=[weather], handoffs=[other], model_context=RecentTurns(1)
+        )
+
+    models = {}
+    await talked(Swarm([member("a", "b"), member("b", "a")], max_turns=6))
+    shown = [
+        [getattr(m, "source", "tool") for m in c["messages"][1:]] for c in models["b"].create_calls
+    ]
+    assert shown == [["user", "a", "tool", "a"], ["a", "tool", "a"], ["a", "tool", "a"]]
+
+
+def swarm(model):
+    def member(name):
+        others = [other for other in "abc" if other != name]
+        context = RecentTurns(2, summarizer=model)
+        return agent(name, model, tools=[weather], handoffs=others, model_context=context)
+
+    return Swarm([member(name) for name in "abc"], max_turns=3)
+
+
+def lone(model):
+    return agent(model=model, tools=[weather], model_context=RecentTurns(2, summarizer=model))
+
+
+@pytest.mark.parametrize("build", [lone, swarm])
+async def test_a_resume_is_exact_and_quiet_and_costs_no_extra_summary(build):
+    never_stopped, resumed = build(whole := FakeModel()), build(parts := FakeModel())
+    for number in range(8):
+        await talked(never_stopped, f"Task {number}")
+        data = await snapshot(await talked(resumed, f"Task {number}"))
+        await restore(resumed := build(parts), data)
+    assert parts.requests == whole.requests
+    assert any(r["messages"][1].get("source") == "summary" for r in whole.requests)
+    for request in whole.requests:
+        assert_each_call_has_its_result(request)
+
+
+async def stored(turns):
+    old = agent()
+    for number in range(turns):
+        await old.model_context.add_message(UserMessage(content=f"Task {number}", source="user"))
+        await old.model_context.add_message(AssistantMessage(content="Done.", source="assistant"))
+    return await snapshot(old)
+
+
+async def test_a_stored_chat_of_1000_turns_is_summarized_50_turns_at_a_time():
+    summarizer, model = scripted(*[f"Summary {number}." for number in range(20)]), FakeModel()
+    target = agent(model=model, model_context=RecentTurns(3, summarizer))
+    await restore(target, await stored(1000))
+    await talked(target)
+
+    sent = [call["messages"][-1].content for call in summarizer.create_calls]
+    batches = [list(map(int, re.findall(r"Task (\d+)", text))) for text in sent]
+    assert max(map(len, batches)) == 50 and sum(batches, []) == list(range(998))
+    assert all(f"Summary {number}." in text for number, text in enumerate(sent[1:]))
+    summary, *recent = texts(model.requests[0], "UserMessage")
+    assert summary.endswith("Summary 19.") and recent == ["Task 998", "Task 999", "Hello."]
+
+
+@pytest.mark.parametrize("bad", [[], [" "], ["\ud83d"]], ids=["raises", "empty", "half an emoji"])
+async def test_a_summarizer_that_fails_fails_the_turn_and_loses_no_message(bad):
+    context, model = RecentTurns(1, scripted("First fifty.", *bad)), FakeModel()
+    await restore(target := agent(model=model, model_context=context), await stored(60))
+    with pytest.raises(ValueError):
+        await talked(target)
+    state = await context.save_state()
+    assert model.requests == [] and len(state["messages"]) == 121
+    assert state["summary"] == {"text": "First fifty.", "covers": 100}
+
+
+async def test_a_reset_forgets_the_summary():
+    context = RecentTurns(1, scripted("Private."))
+    await talked(await talked(agent(model_context=context)))
+    await context.clear()
+    assert await context.get_messages() == []
+
+
+async def test_a_format_1_summary_keeps_opening_and_a_damaged_one_is_refused():
+    path = FIXTURES / "format-1-summary.json"
+    await load(agent(model_context=(context := RecentTurns(1, scripted()))), path)
+    summary, task, _reply = await context.get_messages()
+    assert summary.content.endswith("The user likes teal.") and task.content == "Two."
+
+    document = json.loads(path.read_bytes())
+    document["llm_context"]["summary"]["covers"] = 99
+    with pytest.raises(StateError, match="covers more messages"):
+        await restore(agent(model_context=RecentTurns(1)), json.dumps(document).encode())
+
+
+async def test_a_log_replays_quietly_unless_there_is_a_summary_to_miss():
+    rows = [{"role": "user", "content": "Hi."}]
+    await replay(agent(model_context=RecentTurns(2)), rows)
+    with pytest.warns(UserWarning, match="custom model context"):
+        await replay(agent(model_context=RecentTurns(2, FakeModel())), rows)
+
+
+def test_the_program_shows_that_only_the_summary_keeps_an_early_fact():
+    done = run("-m", "recipes.long_history")
+    notice, window, summarized = done.stdout.split("\n--- ")
+    assert (done.returncode, done.stderr) == (0, "") and "stand-in" in notice
+    assert "I do not know." in window and "vermilion" in summarized
