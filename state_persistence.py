@@ -450,7 +450,10 @@ def _check_owner(saved: _Setup, part: _Part) -> None:
         moves = _differences("participant", old, new)
         if not moves:
             moves = [f"{a} was moved" for a, b in zip(old, new, strict=True) if a != b]
-        raise StateError(f"the state is of another team than {part.name}: {', '.join(moves)}.")
+        raise StateError(
+            f"the state is of another team than {part.name}: {', '.join(moves)}. "
+            "To go on with the new team, use carry_over from recipes.change_team."
+        )
 
 
 def _changes(saved: _Setup, part: _Part) -> list[str]:
