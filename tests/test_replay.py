@@ -18,7 +18,7 @@ from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import FunctionExecutionResult, RequestUsage
 from pydantic import BaseModel
 from stateful import Basket, Counter, Counting, SavedCounting, full_agent
-from support import FakeModel, Notebook, agent, talked, team, weather
+from support import FakeModel, Notebook, agent, talked, team, user_texts, weather
 
 from recipes.replay import replay
 from state_persistence import StateError
@@ -92,9 +92,10 @@ async def test_plain_rows_resume_a_team_like_the_real_thing(openai):
 
 
 async def test_a_task_is_no_turn_of_a_user_proxy_with_the_same_name():
-    target = team(["writer", UserProxyAgent("user"), "critic"], max_turns=1)
+    target = team([writer := agent("writer"), UserProxyAgent("user"), "critic"], max_turns=1)
     await replay(target, [TextMessage(source="user", content=text).dump() for text in "ab"])
     assert (await target.run()).messages[-1].source == "writer"
+    assert await user_texts(writer) == ["a", "b"]
 
 
 async def test_a_user_row_stays_a_users_whatever_its_other_columns_say():

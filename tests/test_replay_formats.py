@@ -216,6 +216,8 @@ async def test_an_old_dump_replays_like_a_current_one():
     assert {"ToolCallSummaryMessage", "HandoffMessage"} <= {each["type"] for each in rows}
     await replay(current := build(), rows)
     await replay(old := build(), json.loads(json.dumps(rows), object_hook=as_autogen_0_4))
+    _task, summary, _handoff = (await old.save_state())["agent_states"]["b"]["message_buffer"]
+    assert summary["results"][0]["name"] == summary["tool_calls"][0]["name"] == "weather"
     assert without_ids(await old.save_state()) == without_ids(await current.save_state())
 
 
@@ -230,6 +232,8 @@ def unannounced(proxy):
 async def test_a_person_whose_answer_ends_a_log_without_requests_is_not_asked_again():
     await replay(target := with_proxy("ann"), unannounced("ann"))
     assert (await target.run()).messages[-1].source == "helper"
+    heard = (await target.save_state())["agent_states"]["helper"]["agent_state"]["llm_context"]
+    assert [m["source"] for m in heard["messages"]] == ["user", "helper", "ann", "helper"]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ async def test_each_list_memory_is_replaced_by_the_saved_one():
 
 async def test_a_bare_state_leaves_the_memory_alone():
     kept = memory("likes tea")
-    await restore(agent(memory=[kept]), json.dumps(await agent().save_state()).encode())
+    data = json.dumps(await (await talked(agent())).save_state()).encode()
+    await restore(target := agent(memory=[kept]), data)
+    assert await user_texts(target) == ["Hello."]
     assert kept.content == memory("likes tea").content
 
 

@@ -15,7 +15,7 @@ from autogen_core.model_context import BufferedChatCompletionContext
 from autogen_core.tools import FunctionTool
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from pydantic import BaseModel, Field
-from support import FIXTURES, FakeModel, Notebook, agent, run, talked, team, weather
+from support import FIXTURES, FakeModel, Notebook, agent, run, talked, team, user_texts, weather
 
 from recipes.replay import replay
 from state_persistence import StateError, load, restore, session, snapshot
@@ -151,13 +151,15 @@ async def test_the_termination_condition_and_max_turns_are_neither_saved_nor_che
     data = await snapshot(await talked(team(termination_condition=MaxMessageTermination(2))))
     target = team(max_turns=9, termination_condition=MaxMessageTermination(4))
     await restore(target, data)
-    assert [m.type for m in (await target.run()).messages].count("TextMessage") == 4
+    speakers = [m.source for m in (await target.run()).messages if m.type == "TextMessage"]
+    assert speakers == ["critic", "writer"] * 2
 
 
 async def test_the_model_is_neither_saved_nor_checked():
     target = agent(model=ReplayChatCompletionClient(["Another model."]))
     await restore(target, await snapshot(await talked(agent())))
     assert (await target.run(task="Who?")).messages[-1].content == "Another model."
+    assert await user_texts(target) == ["Hello.", "Who?"]
 
 
 async def test_the_context_window_is_neither_saved_nor_checked():

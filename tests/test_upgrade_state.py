@@ -77,6 +77,11 @@ async def test_an_old_selector_keeps_its_previous_speaker():
 async def test_a_team_inside_a_society_of_mind_is_upgraded_too():
     society = SocietyOfMindAgent("som", team(["writer"]), FakeModel())
     target = await upgraded("0.4.2-society", team([society, UserProxyAgent("critic")], max_turns=1))
+    [old] = [s for s in sample("0.4.2-society")["agent_states"].values() if "message_thread" in s]
+    thread = (await target.save_state())["agent_states"]["RoundRobinGroupChatManager"][
+        "message_thread"
+    ]
+    assert [m["content"] for m in thread] == [m["content"] for m in old["message_thread"]] != []
     assert (await target.run()).messages[-1].source == "som"
 
 
