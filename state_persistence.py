@@ -108,9 +108,10 @@ def _verdict(color: str, answer: str, guess: str) -> int:
 
 
 # ---- The lesson is over: those two calls are all that a resume needs. ----
-# The rest makes them safe against crashes, races and the wrong file. You can use it unread.
+# The rest makes them safe against crashes, races and the wrong file. You need not read it.
 
 # ---- The part to copy: session, save, load, snapshot, restore ----
+# Their helpers follow them. The part ends at the heading "The models".
 
 _KEY = "state_persistence"
 _FORMAT = 1
@@ -148,7 +149,7 @@ async def save(target: ChatAgent | Team, path: str | Path) -> None:
         data = await snapshot(target)
     except StateError as error:
         raise StateError(f"Cannot save {path}: {error}") from error
-    # Unlike to_thread, the pool waits when cancelled, so no write outlives the session's lock.
+    # If the task is cancelled, `with` waits for the write, so the write ends before the lock does.
     with ThreadPoolExecutor(1) as pool:
         await asyncio.wrap_future(pool.submit(_write, Path(path).resolve(), data))
 
@@ -190,7 +191,7 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
     await _warn_of_unplaced(target, state, before)
 
 
-# ---- The part to copy: what a state does not show ----
+# ---- Helpers: what a state does not show ----
 # AutoGen has no public way to ask for these facts. All reads of its private attributes are here.
 
 
@@ -262,8 +263,8 @@ async def _inspect_team(team: Any, part: _Part) -> None:
     if "SelectorGroupChat" in _kinds(team):
         part.prompt = team._selector_prompt
         part.selector = context = manager._model_context
-        if context._messages not in ([], context._initial_messages):  # Another team may share it.
-            part.used = True
+        if context._messages and context._messages != context._initial_messages:
+            part.used = True  # By this team, or by another that shares the context.
 
 
 async def _cures(target: Any) -> list[str]:
@@ -290,10 +291,10 @@ async def _incomplete_kind(target: Any) -> str | None:
         has_canvas = any("TextCanvasMemory" in _kinds(memory) for memory in target._memory or [])
         has_tool_state = any([await _has_state(workbench) for workbench in target._workbench])
         return "AssistantAgent" if has_canvas or has_tool_state else None
-    incomplete = kinds & {"GraphFlow", "SocietyOfMindAgent"}
+    incomplete = ["GraphFlow", "SocietyOfMindAgent"]
     if _inherits(target, BaseChatAgent.save_state):
-        incomplete |= kinds & {"CodeExecutorAgent", "MessageFilterAgent"}
-    return min(incomplete, default=None)
+        incomplete += ["CodeExecutorAgent", "MessageFilterAgent"]
+    return next((kind for kind in incomplete if kind in kinds), None)
 
 
 async def _has_state(workbench: Workbench) -> bool:
@@ -324,7 +325,7 @@ def _kinds(value: object) -> set[str]:
     return {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("autogen_")}
 
 
-# ---- The part to copy: the steps of snapshot ----
+# ---- Helpers: the steps of snapshot ----
 
 
 def _check_threads(parts: list[_Part]) -> None:
@@ -335,7 +336,7 @@ def _check_threads(parts: list[_Part]) -> None:
                 continue  # These always read back, and to encode an image again is slow.
             dump = message.dump()
             read_back = part.factory.create(dump)
-            # Either test is enough: a set has no order to dump, and an image has no ==.
+            # One match is enough. Equal sets can dump in two orders, and images have no ==.
             if read_back != message and read_back.dump() != dump:
                 raise ValueError(f"a {dump['type']} does not read back equal")
 
@@ -352,8 +353,8 @@ def _serialize(state: _State, parts: list[_Part]) -> bytes:
 
 
 def _check_json_of_all_but_the_history(document: _State) -> None:
-    """An agent's history is long, and _check_history() has seen it, so skipping it saves time."""
-    if document.get("type") == "AssistantAgentState":
+    """Refuse a value that would come back from JSON as another."""
+    if document.get("type") == "AssistantAgentState":  # To save time: _check_history() saw these.
         document = {**document, "llm_context": {**document["llm_context"], "messages": []}}
     if json.loads(json.dumps(document)) != document:
         raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
@@ -399,7 +400,7 @@ async def _warn_of_losses(parts: list[_Part]) -> None:
             warnings.warn(f"{loss} {cure}", stacklevel=3)
 
 
-# ---- The part to copy: the steps of restore ----
+# ---- Helpers: the steps of restore ----
 
 
 def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
@@ -452,7 +453,7 @@ def _check_owner(saved: _Setup, part: _Part) -> None:
             moves = [f"{a} was moved" for a, b in zip(old, new, strict=True) if a != b]
         raise StateError(
             f"the state is of another team than {part.name}: {', '.join(moves)}. "
-            "To go on with the new team, use carry_over from recipes.change_team."
+            "If you changed the team on purpose, see recipes.change_team."
         )
 
 
@@ -462,7 +463,7 @@ def _changes(saved: _Setup, part: _Part) -> list[str]:
     changes = _differences(f"{part.name}'s memory", saved["memory"], part.memories)
     changes += _differences(f"{part.name}'s tool", saved["tools"], tools)
     for name, schema in tools.items():
-        same = (_fingerprint(schema), _hash(schema))  # Some files hold a hash with the spacing.
+        same = (_fingerprint(schema), _hash(schema))  # Older files hashed the schema as it was.
         if name in saved["tools"] and saved["tools"][name] not in same:
             changes.append(f"{part.name}'s tool {name} changed")
     if saved["system_message"] != part.prompt:
@@ -512,10 +513,12 @@ def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]
 
 
 async def _warn_of_unplaced(target: ChatAgent | Team, state: _State, before: _State) -> None:
-    # Ask the target again before warning, since an empty context may leave a key out.
-    if _unplaced(target.name, state, like=before):
-        for what in _unplaced(target.name, state, like=await target.save_state()):
-            warnings.warn(f"The saved {what} has no place to go, and is lost.", stacklevel=3)
+    if not _unplaced(target.name, state, like=before):
+        return
+    # An empty context may leave a key out of its state, so ask again now that it is loaded.
+    after = await target.save_state()
+    for what in _unplaced(target.name, state, like=after):
+        warnings.warn(f"The saved {what} has no place to go, and is lost.", stacklevel=3)
 
 
 def _unplaced(name: str, state: _State, like: _State) -> list[str]:
@@ -531,7 +534,7 @@ def _unplaced(name: str, state: _State, like: _State) -> list[str]:
     return unplaced
 
 
-# ---- The part to copy: the checks that both use, and the safe write ----
+# ---- Helpers: the checks that both use, and the safe write ----
 
 
 def _check_state(name: str, state: _State, like: _State) -> None:
@@ -772,7 +775,8 @@ def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
 
 
 async def _take_turn(model: ChatCompletionClient, path: str, message: str) -> str:
-    warnings.filterwarnings("error", "The saved ")  # What finds no place, the save would erase.
+    # restore() warns of each saved part that the agent cannot hold. The save would erase that part.
+    warnings.filterwarnings("error", "The saved ")
     try:
         async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
             return await ask(agent, message)

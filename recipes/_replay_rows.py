@@ -68,9 +68,14 @@ def read_rows(rows: Iterable[Mapping[str, Any]], cast: Cast, doubts: list[str]) 
         try:
             table.append(row if isinstance(row, dict) else dict(row))
         except (TypeError, ValueError) as error:
-            raise unusable(number, error) from error
+            raise unusable(number, f"it is a {type(row).__name__}, not a dict") from error
 
-    reader = _Reader(cast, _namesakes(table, cast, doubts))
+    speakers = _speakers(table, cast)
+    namesakes = _namesakes(speakers, cast, doubts)
+    from_proxys_side = any(("user", name) in speakers for name in cast.agents)
+    if _is_unnamed_autogen_0_2(table, speakers):
+        doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
+    reader = _Reader(cast, namesakes, from_proxys_side)
     for number, row in enumerate(table, 1):
         try:
             reader.read(number, row)
@@ -88,9 +93,10 @@ def unusable(number: int, cause: object) -> StateError:
 
 
 class _Reader:
-    def __init__(self, cast: Cast, namesakes: set[str]) -> None:
+    def __init__(self, cast: Cast, namesakes: set[str], from_proxys_side: bool) -> None:
         self.cast = cast
         self.namesakes = namesakes
+        self.from_proxys_side = from_proxys_side  # Then the role assistant may be a person's.
         self.log: list[Row] = []
         self.call_names: dict[str, str] = {}  # By id, for old dumps.
         # The last row of calls that was no dump: who made them, and how far they are answered.
@@ -164,7 +170,10 @@ class _Reader:
         elif source in self.cast.agents:
             self.log.append(Row(number, Text(source, _reply(row))))
         else:
-            self.log.append(Row(number, _said_by_a_user(source, row.get("content"))))
+            is_reply = role == "assistant" and not self.from_proxys_side
+            by_model = is_reply and source not in self.cast.names
+            message = _said_by_a_user(source, row.get("content"))
+            self.log.append(Row(number, message, by_model=by_model))
 
     def _speaker(self, row: _Fields, role: str, source: str) -> str:
         if not source:
@@ -229,11 +238,8 @@ def _role_and_source(row: _Fields, cast: Cast) -> tuple[str, str]:
     return role, str(name or row.get("source") or role)
 
 
-def _namesakes(table: list[_Fields], cast: Cast, doubts: list[str]) -> set[str]:
-    """The agents whose name, on a row with the role user, stands for a user of the same name.
-
-    In AutoGen 0.2's history it stands for the agent, as the roles are from the proxy's side.
-    """
+def _speakers(table: list[_Fields], cast: Cast) -> list[tuple[str, str]]:
+    """The role and the name of each row of text that has the role user or assistant."""
     speakers = []  # A row of calls says nothing: its role is assistant from either side.
     for row in table:
         if row.get("role") and not (row.get("tool_calls") or row.get("function_call")):
@@ -241,6 +247,21 @@ def _namesakes(table: list[_Fields], cast: Cast, doubts: list[str]) -> set[str]:
             if role in ("user", "assistant"):
                 unnamed = role == "assistant" and not row.get("name") and source not in cast.agents
                 speakers.append((role, next(iter(cast.agents), "") if unnamed else source))
+    return speakers
+
+
+def _is_unnamed_autogen_0_2(table: list[_Fields], speakers: list[tuple[str, str]]) -> bool:
+    if not speakers or speakers[0][0] != "assistant":  # From its own side, the proxy begins.
+        return False
+    has_names = any(row.get("name") for row in table)
+    return not has_names and any("tool_responses" in row for row in table)
+
+
+def _namesakes(speakers: list[tuple[str, str]], cast: Cast, doubts: list[str]) -> set[str]:
+    """The agents whose name, on a row with the role user, stands for a user of the same name.
+
+    In AutoGen 0.2's history it stands for the agent, as the roles are from the proxy's side.
+    """
     as_assistant = {name for role, name in speakers if role == "assistant"}
     if cast.kind != "agent":
         return as_assistant & cast.agents.keys()

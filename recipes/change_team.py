@@ -86,7 +86,7 @@ def _check_kind(document: _Json, team: Team) -> None:
     if not isinstance(team, RoundRobinGroupChat | SelectorGroupChat | Swarm):
         raise StateError(f"the participants of a {kind} cannot be changed.")
     if saved != kind:
-        raise StateError(f"the state belongs to a {saved}, not to a {kind}.")
+        raise StateError(f"the state belongs to {saved}, not to {kind}.")
 
 
 def _differences(old: list[str], new: list[str]) -> list[str]:
@@ -179,13 +179,14 @@ async def _reseat(document: _Json, team: Team, old: list[str], new: list[str]) -
 async def _empty_snapshot(team: Team) -> Any:
     """Without memories and tools' states, as a newcomer may share those with the others."""
 
-    def without_full_state(fields: _Json) -> _Json:
-        return {key: value for key, value in fields.items() if key != "full_state"}
+    def without_extras(fields: _Json) -> _Json:
+        fields.pop("full_state", None)
+        if _KEY in fields:  # The team's own snapshot, or that of a team within an agent.
+            for setup in fields[_KEY]["setup"]:
+                setup["memory"] = {}
+        return fields
 
-    document = json.loads(await snapshot(team), object_hook=without_full_state)
-    for setup in document[_KEY]["setup"]:
-        setup["memory"] = {}
-    return document
+    return json.loads(await snapshot(team), object_hook=without_extras)
 
 
 def _by_participant(setups: list[_Json]) -> list[list[_Json]]:

@@ -105,7 +105,7 @@ def _history(state: _Json, name: str) -> list[LLMMessage]:
     if state.get("type") == "BaseState":  # The CodeExecutorAgent of recipes.full_state has one.
         context = state.get("full_state", {}).get("model_context")
     if context is None:
-        raise StateError(f"the state holds no model context of {name}.")
+        raise StateError(f"the state holds no model context of {name} to read as a request.")
     return ChatCompletionContextState.model_validate({"messages": context["messages"]}).messages
 
 

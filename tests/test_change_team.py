@@ -14,7 +14,7 @@ from stateful import full_agent, notes
 from support import FakeModel, Notebook, agent, run, scripted, talked, team, user_texts, weather
 
 from recipes.change_team import carry_over
-from recipes.full_state import GraphFlow
+from recipes.full_state import GraphFlow, SocietyOfMindAgent
 from state_persistence import StateError, restore, snapshot
 
 
@@ -140,6 +140,25 @@ async def test_memories_survive_a_newcomer_who_shares_them_and_a_nested_team_tha
     assert canvas.canvas.list_files() == {"a.txt": 1}
 
 
+async def test_a_memory_survives_a_newcomer_whose_inner_team_shares_it():
+    def boss(memory):
+        return full_agent("a", tools=[AgentTool(agent("helper", memory=[memory]))])
+
+    data, memory = await snapshot(team([boss(notes("Tea."))])), notes()
+    society = SocietyOfMindAgent("z", team([agent(memory=[memory])]), FakeModel())
+    await carry_over(team([boss(memory), society]), data)
+    assert memory.content == notes("Tea.").content
+
+
+async def test_a_rename_leaves_an_inner_teams_member_of_that_name_alone():
+    def build(outer):
+        return team([inner := team("a", name="inner", max_turns=1), outer], max_turns=1), inner
+
+    (old, old_inner), (new, new_inner) = build("a"), build("x")
+    await carry_over(new, await snapshot(await talked(old)), renamed={"a": "x"})
+    assert await new_inner.save_state() == await old_inner.save_state()
+
+
 async def test_a_selector_whose_last_speaker_left_chooses_from_all_and_knows_the_past():
     old = await talked(selector("abc", scripted("a", "By a."), max_turns=1))
     await carry_over(
@@ -185,7 +204,7 @@ def graph(first):
     ("saved", "make", "renamed", "cause"),
     [
         (team("ab"), lambda: team("xy"), {}, "shares no participant"),
-        (team("ab"), lambda: swarm("abc"), {}, "belongs to a RoundRobinGroupChat"),
+        (team("ab"), lambda: swarm("abc"), {}, "belongs to RoundRobinGroupChat"),
         (team("ab"), lambda: agent("a"), {}, "belongs to"),
         (agent("a"), lambda: team("ab"), {}, "belongs to"),
         (agent("a"), lambda: agent("b"), {}, "belongs to"),

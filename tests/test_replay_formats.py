@@ -182,6 +182,28 @@ async def test_a_log_that_could_be_from_either_side_warns(speakers, reading, kin
     assert (await history(target))[-1][0] == kind
 
 
+async def test_a_reply_under_a_name_that_the_target_lacks_warns_of_a_rename():
+    rows = [row("user", "Go."), row("assistant", "A.", "author"), row("assistant", "B.", "critic")]
+    with pytest.warns(UserWarning, match="renamed"):
+        await replay(team(), rows)
+
+
+async def test_an_autogen_0_2_history_with_no_names_warns_where_it_can_be_recognized():
+    rows = [
+        row("assistant", "Weather?"),
+        row("assistant", None, tool_calls=[call("a")]),
+        row("tool", "Sunny", tool_responses=[row("tool", "Sunny", tool_call_id="a")]),
+        row("user", "It is sunny."),
+    ]
+    with pytest.warns(UserWarning, match="roles may be swapped"):
+        await replay(agent(), rows)
+
+
+async def test_a_whole_request_in_place_of_its_rows_is_named():
+    with pytest.raises(StateError, match="Row 1 cannot be used: it is a str, not a dict"):
+        await replay(agent(), {"messages": [row("user", "Hi.")]})
+
+
 @pytest.mark.parametrize("kind", ["TextMessage", "LLMCallEventMessage"])
 async def test_autogen_studios_traces_are_skipped(kind):
     task, reply = await dumps(first := agent(model=scripted("Saturday.")))

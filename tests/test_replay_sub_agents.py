@@ -28,8 +28,8 @@ def nested():
     return delegating("boss", AgentTool(cleaner), TASK)
 
 
-def with_team():
-    proxy = UserProxyAgent("ann", input_func=lambda _: "Go on.")
+def with_team(person="ann"):
+    proxy = UserProxyAgent(person, input_func=lambda _: "Go on.")
     return delegating("boss", TeamTool(team(["a", proxy, "b"]), "crew", "Cleans."), TASK)
 
 
@@ -66,6 +66,14 @@ async def test_a_log_cut_anywhere_in_the_tool_marks_the_call_interrupted(build, 
     for end in range(2, len(rows) - 1):
         await replay(target := build(), rows[:end] + after_a_restart(*later))
         assert await held(target) == CUT + [f"by {source}" for source in later]
+
+
+async def test_an_inner_proxy_named_user_speaks_only_when_it_was_asked():
+    rows = await dumps(with_team("user"))
+    answer = [row["content"] for row in rows].index("Go on.")
+    with pytest.warns(UserWarning, match="the name user is also used within the tool"):
+        await replay(target := with_team("user"), rows[: answer + 1] + after_a_restart("user"))
+    assert await held(target) == [*CUT, "by user"]
 
 
 async def test_a_user_who_repeats_the_task_after_the_restart_is_heard():
