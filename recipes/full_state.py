@@ -11,6 +11,7 @@ AutoGen keeps these parts private, so each class reads private attributes of its
 import json
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -203,9 +204,10 @@ async def _save_tool(tool: BaseTool[Any, Any]) -> _State:
     if type(tool).save_state_json is BaseToolWithState.save_state_json:
         assert isinstance(tool, BaseToolWithState)
         state = tool.save_state()
-        as_json: _State = state.model_dump(mode="json", by_alias=True)
-        if state.model_validate(as_json) == state:
-            return as_json
+        with suppress(ValueError):  # Then it is saved as AutoGen would save it.
+            as_json: _State = state.model_dump(mode="json", by_alias=True)
+            if state.model_validate(as_json) == state:
+                return as_json
     return await tool.save_state_json()
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from autogen_agentchat.base import TaskResult
-from autogen_agentchat.messages import BaseMessage, ModelClientStreamingChunkEvent
+from autogen_agentchat.messages import BaseChatMessage, BaseMessage, ModelClientStreamingChunkEvent
 from filelock import AsyncFileLock
 
 from recipes.replay import replay
@@ -146,7 +146,7 @@ if hasattr(os, "register_at_fork"):
 async def _refuse_broken(stream: AsyncIterable[_Item]) -> AsyncGenerator[_Item, None]:
     """Keep out of the log a message that would spoil every later turn."""
     async for item in stream:
-        if isinstance(item, BaseMessage) and not item.to_text().strip():
+        if isinstance(item, BaseChatMessage) and not item.to_text().strip():
             raise ValueError("the model sent an empty reply")
         if isinstance(item, BaseMessage) and re.search(r"[\ud800-\udfff]", item.to_text()):
             raise ValueError("a message holds half an emoji, which no later request could carry")

@@ -7,6 +7,7 @@ from autogen_agentchat import agents, teams
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.tools import StaticWorkbench, ToolOverride
 from autogen_ext.memory.canvas import TextCanvasMemory
+from pydantic import BaseModel, Field
 from stateful import (
     Basket,
     Counter,
@@ -84,6 +85,16 @@ async def test_tools_of_one_name_are_told_apart_by_their_overrides():
     data = await snapshot(build(a=Counter(count=1), b=Counter(count=2)))
     await restore(build(b=(b := Counter()), a=(a := Counter())), data)
     assert (a.state.count, b.state.count) == (1, 2)
+
+
+async def test_a_typed_state_whose_alias_is_only_for_output_is_saved_too():
+    class Aliased(BaseModel):
+        count: int = Field(serialization_alias="Count")
+
+    saved, loaded = Counter(), Counter()
+    saved.state = Aliased(count=5)
+    await restore(full_agent(tools=[loaded]), await snapshot(full_agent(tools=[saved])))
+    assert loaded.state.count == 5
 
 
 async def test_each_canvas_keeps_its_revisions_and_a_removed_one_warns():
