@@ -178,7 +178,7 @@ class _Reader:
     def _speaker(self, row: _Fields, role: str, source: str) -> str:
         if not source:
             raise ValueError("it needs a text as content, and a source or a speaker's role")
-        if role == "assistant" and not row.get("name") and source not in self.cast.agents:
+        if _is_unnamed_reply(row, role, source, self.cast):
             if len(self.cast.agents) != 1:
                 raise ValueError("its role is assistant, but it has no name to say which one")
             return next(iter(self.cast.agents))
@@ -238,6 +238,10 @@ def _role_and_source(row: _Fields, cast: Cast) -> tuple[str, str]:
     return role, str(name or row.get("source") or role)
 
 
+def _is_unnamed_reply(row: _Fields, role: str, source: str, cast: Cast) -> bool:
+    return role == "assistant" and not row.get("name") and source not in cast.agents
+
+
 def _speakers(table: list[_Fields], cast: Cast) -> list[tuple[str, str]]:
     """The role and the name of each row of text that has the role user or assistant."""
     speakers = []  # A row of calls says nothing: its role is assistant from either side.
@@ -245,7 +249,7 @@ def _speakers(table: list[_Fields], cast: Cast) -> list[tuple[str, str]]:
         if row.get("role") and not (row.get("tool_calls") or row.get("function_call")):
             role, source = _role_and_source(row, cast)
             if role in ("user", "assistant"):
-                unnamed = role == "assistant" and not row.get("name") and source not in cast.agents
+                unnamed = _is_unnamed_reply(row, role, source, cast)
                 speakers.append((role, next(iter(cast.agents), "") if unnamed else source))
     return speakers
 

@@ -26,9 +26,14 @@ def assign_turns(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
     return log
 
 
+def last_spoken(log: list[Row]) -> Row | None:
+    """The last row that is part of a participant's turn."""
+    return next((row for row in reversed(log) if row.speaker), None)
+
+
 def next_in_turn(log: list[Row], names: list[str]) -> str:
     """Who speaks next in a round robin. A turn that was cut short is taken again."""
-    last = next((row for row in reversed(log) if row.speaker), None)
+    last = last_spoken(log)
     if last is None:
         return names[0]
     place = names.index(last.message.source)

@@ -159,9 +159,10 @@ async def _reseat(document: _Json, team: Team, old: list[str], new: list[str]) -
     fresh = await _empty_snapshot(team)
     states, manager_name = document["agent_states"], list(fresh["agent_states"])[-1]
     manager = states[manager_name]
-    public = _public(manager["message_thread"], team)
-    for name in set(new) - set(old):
-        states[name] = {**fresh["agent_states"][name], "message_buffer": public}
+    if newcomers := set(new) - set(old):
+        public = _public(manager["message_thread"], team)
+        for name in newcomers:
+            states[name] = {**fresh["agent_states"][name], "message_buffer": public}
     document["agent_states"] = {name: states[name] for name in [*new, manager_name]}
 
     everyone = _by_participant(fresh[_KEY]["setup"]) + _by_participant(document[_KEY]["setup"])

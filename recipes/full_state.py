@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from autogen_agentchat import agents, teams
 from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.state import SocietyOfMindAgentState
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import AgentId, FunctionCall
 from autogen_core.models import CreateResult, LLMMessage, UserMessage
@@ -66,11 +67,10 @@ class SocietyOfMindAgent(agents.SocietyOfMindAgent):
     saves_full_state = True
 
     async def save_state(self) -> _State:
-        return {
-            **await super().save_state(),
-            "inner_team_state": await _save_inner(self._team),  # AutoGen's, with the memories.
-            _KEY: {"model_context": await self.model_context.save_state()},
-        }
+        # Not super().save_state(): a snapshot is the same state of the team, with its memories.
+        state = SocietyOfMindAgentState(inner_team_state=await _save_inner(self._team))
+        context = await self.model_context.save_state()
+        return {**state.model_dump(), _KEY: {"model_context": context}}
 
     async def load_state(self, state: _State) -> None:
         await _load_inner(self._team, state["inner_team_state"])

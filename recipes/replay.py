@@ -24,7 +24,7 @@ from autogen_core.tools import BaseTool, StaticWorkbench, Workbench
 from pydantic_core import to_json
 
 from recipes._replay_rows import Cast, Message, Row, Text, read_rows
-from recipes._replay_turns import assign_turns, next_in_turn
+from recipes._replay_turns import assign_turns, last_spoken, next_in_turn
 from state_persistence import StateError, restore
 
 _FACTORY = chat.MessageFactory()
@@ -43,11 +43,9 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) ->
         histories = {target.name: await _history(target.name, log, doubts)}
         contexts = {target.name: state["llm_context"]}
     else:
-        histories = await _fill_team(state, log, cast, doubts)
+        histories = await _fill_team(state, log, cast, agents, doubts)
         seats = state["agent_states"]
         contexts = {name: seats[name]["agent_state"]["llm_context"] for name in histories}
-        if cast.kind == "swarm":
-            _follow_last_handoff(seats["SwarmGroupChatManager"], log, agents, cast)
     for name, context in contexts.items():
         if "messages" in context:
             context["messages"] += histories.pop(name)
@@ -122,12 +120,12 @@ async def _as_own(row: Row, previous: Message | None, doubts: list[str]) -> list
 
 
 async def _fill_team(
-    state: _Dump, log: list[Row], cast: Cast, doubts: list[str]
+    state: _Dump, log: list[Row], cast: Cast, agents: dict[str, AssistantAgent], doubts: list[str]
 ) -> dict[str, list[_Dump]]:
     """Fill in the thread, the unread messages and the next speaker. Return the histories."""
     *_, manager = state["agent_states"].values()
     manager["message_thread"] = thread = [row.message.dump() for row in log]
-    manager.update(_whose_turn(log, cast))
+    manager.update(_whose_turn(log, cast, agents))
 
     histories = {}
     last_row = {row.speaker: number for number, row in enumerate(log, 1)}
@@ -141,28 +139,28 @@ async def _fill_team(
     return histories
 
 
-def _whose_turn(log: list[Row], cast: Cast) -> _Dump:
+def _whose_turn(log: list[Row], cast: Cast, agents: dict[str, AssistantAgent]) -> _Dump:
     """The manager's note of who speaks next."""
     if cast.kind == "round robin":
         return {"next_speaker_index": cast.names.index(next_in_turn(log, cast.names))}
     if cast.kind == "selector":
         finished = [row.speaker for row in log if row.speaker and row.public]
         return {"previous_speaker": finished[-1] if finished else None}
-    speakers = [row.speaker for row in log if row.speaker]
-    # A handoff in the thread overrides this.
-    return {"current_speaker": speakers[-1] if speakers else cast.names[0]}
+    return {"current_speaker": _swarms_speaker(log, cast.names, agents)}
 
 
-def _follow_last_handoff(
-    manager: _Dump, log: list[Row], agents: dict[str, AssistantAgent], cast: Cast
-) -> None:
-    """Chat Completions rows show a handoff only as the result of its tool."""
-    last = next((row for row in reversed(log) if row.speaker), None)
-    if last and not last.is_dump and isinstance(last.message, chat.ToolCallExecutionEvent):
+def _swarms_speaker(log: list[Row], names: list[str], agents: dict[str, AssistantAgent]) -> str:
+    """The last speaker, or whom it handed off to. A handoff in the thread overrides this."""
+    last = last_spoken(log)
+    if last is None:
+        return names[0]
+    # Chat Completions rows show a handoff only as the result of its tool.
+    if not last.is_dump and isinstance(last.message, chat.ToolCallExecutionEvent):
         targets = _handoff_targets(agents[last.message.source])
         chosen = [targets[result.name] for result in last.message.content if result.name in targets]
-        if chosen and chosen[0] in cast.names:
-            manager["current_speaker"] = chosen[0]
+        if chosen and chosen[0] in names:
+            return chosen[0]
+    return last.message.source
 
 
 def _parse_alone(row: _Dump) -> chat.BaseChatMessage | chat.BaseAgentEvent:
