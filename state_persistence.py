@@ -15,17 +15,21 @@ import argparse
 import asyncio
 import copy
 import hashlib
+import inspect
 import io
 import json
 import os
 import re
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
+    Awaitable,
     Callable,
     Collection,
     Coroutine,
@@ -34,7 +38,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -44,14 +48,21 @@ from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.messages import BaseMessage, MultiModalMessage, TextMessage
 from autogen_core import AgentId
-from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
+from autogen_core.memory import ListMemory, Memory, MemoryContent, MemoryMimeType
 from autogen_core.model_context import ChatCompletionContext
-from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, RequestUsage
+from autogen_core.models import (
+    ChatCompletionClient,
+    CreateResult,
+    LLMMessage,
+    ModelInfo,
+    RequestUsage,
+)
 from autogen_core.tools import BaseTool, Workbench
 from autogen_ext.models.replay import ReplayChatCompletionClient
 from dotenv import load_dotenv
 from filelock import AsyncFileLock
 from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError, to_json
 
 # ---- The demo: save_state(), JSON, a new agent, load_state() ----
 
@@ -118,7 +129,11 @@ _FORMAT = 1
 _MAX_BYTES = 256 * 2**20
 _UPGRADE = " If an older AutoGen wrote it, convert it with python -m recipes.upgrade_state."
 _UNWRAP = " If an app wrapped it, python -m recipes.upgrade_state takes it out."
+_BUILD_IT = "Make each agent, team, model context and memory inside build()."
+# All control codes but the tab, the marks that turn text around, and half an emoji.
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
+_Build = Callable[[], _Target | Awaitable[_Target]]
 _State = Mapping[str, Any]
 _Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _setup().
 
@@ -126,21 +141,25 @@ _Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _s
 class StateError(Exception):
     """The conversation cannot be saved or resumed exactly. The message says why."""
 
+    def __str__(self) -> str:
+        return _printable(super().__str__())  # It can quote a name from a file.
+
 
 @asynccontextmanager
 async def session(
-    build: Callable[[], _Target], path: str | Path, *, allow_changes: bool = False
+    build: _Build[_Target], path: str | Path, *, allow_changes: bool = False
 ) -> AsyncIterator[_Target]:
     """Yield build() with the file loaded, and save it if the block ends without an error."""
     path = Path(path).resolve()
     _make_folder(path.parent)
     # Held from the load to the save: an atomic write alone would still lose a racing turn.
     async with AsyncFileLock(f"{path}.lock", run_in_executor=False):
-        target = build()
-        if path.exists():
-            await load(target, path, allow_changes=allow_changes)
-        yield target
-        await save(target, path)
+        is_new = not _exists(path)
+        async with _built(build, path, is_new) as target:
+            if not is_new:
+                await load(target, path, allow_changes=allow_changes)
+            yield target
+            await save(target, path)
 
 
 async def save(target: ChatAgent | Team, path: str | Path) -> None:
@@ -157,8 +176,7 @@ async def save(target: ChatAgent | Team, path: str | Path) -> None:
 async def load(target: ChatAgent | Team, path: str | Path, *, allow_changes: bool = False) -> None:
     """Restore the target from a file."""
     try:
-        _check_size(os.path.getsize(path))
-        await restore(target, Path(path).read_bytes(), allow_changes=allow_changes)
+        await restore(target, _read(path), allow_changes=allow_changes)
     except StateError as error:
         raise StateError(f"Cannot load {path}: {error}") from error
 
@@ -187,8 +205,59 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
         _check_state(target.name, state, like=before)
         memories = [_unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
-    _fill_memories(parts, memories)
-    await _warn_of_unplaced(target, state, before)
+    for what in _fill_memories(parts, memories) + await _unplaced(target, state, before):
+        warnings.warn(_LostPartWarning(what), stacklevel=2)
+
+
+# ---- Helpers: an object that is made outside build() would carry one chat into another ----
+
+
+@dataclass
+class _Use:
+    conversation: object  # Such as its path.
+    is_open: bool = True
+
+
+_LAST_USES: dict[int, _Use] = {}  # By the object's id(), since not every object has a hash.
+_USES_LOCK = threading.Lock()
+
+
+@asynccontextmanager
+async def _built(
+    build: _Build[_Target], conversation: object, is_new: bool
+) -> AsyncIterator[_Target]:
+    """Yield build(), once each of its holders is checked and marked as this conversation's."""
+    built = build()
+    target: Any = await built if inspect.isawaitable(built) else built
+    holders = [holder for each in _everyone(target, _is_full) for holder in await _holders(each)]
+    with _USES_LOCK:
+        _check_unshared(holders, conversation, is_new)
+        use = _Use(conversation)
+        for _, holder in holders:
+            if id(holder) not in _LAST_USES:
+                weakref.finalize(holder, _LAST_USES.pop, id(holder))
+            _LAST_USES[id(holder)] = use
+    try:
+        yield target
+    finally:
+        use.is_open = False
+
+
+def _check_unshared(holders: list[tuple[str, object]], conversation: object, is_new: bool) -> None:
+    """Refuse a leak that is certain, and warn of one that is possible."""
+    doubts = []
+    for name, holder in holders:
+        last = _LAST_USES.get(id(holder))
+        if last is None or (last.conversation == conversation and not last.is_open):
+            continue
+        if isinstance(holder, ChatCompletionContext) and (
+            last.is_open or (is_new and _holds_messages(holder))
+        ):
+            raise StateError(f"{name} belongs to another conversation. {_BUILD_IT}")
+        doubts.append(name)
+    if doubts:
+        shared = f"Another conversation has used {', '.join(dict.fromkeys(doubts))}"
+        warnings.warn(f"{shared}, so its words may reach this one. {_BUILD_IT}", stacklevel=6)
 
 
 # ---- Helpers: what a state does not show ----
@@ -254,17 +323,70 @@ async def _inspect_assistant(agent: Any, part: _Part) -> None:
 async def _inspect_team(team: Any, part: _Part) -> None:
     if team._is_running:
         raise StateError(f"{team.name} is running. Wait until its run has ended.")
-    address = AgentId(team._group_chat_manager_topic_type, team._team_id)
-    manager = await team._runtime.try_get_underlying_agent_instance(address)
+    manager = await _manager(team)
     part.members = team._participants
     part.factory = team._message_factory
     part.thread = manager._message_thread
     part.used = bool(part.thread)
     if "SelectorGroupChat" in _kinds(team):
         part.prompt = team._selector_prompt
-        part.selector = context = manager._model_context
-        if context._messages and context._messages != context._initial_messages:
+        part.selector = manager._model_context
+        if _holds_messages(manager._model_context):
             part.used = True  # By this team, or by another that shares the context.
+
+
+async def _manager(team: Any) -> Any:
+    address = AgentId(team._group_chat_manager_topic_type, team._team_id)
+    return await team._runtime.try_get_underlying_agent_instance(address)
+
+
+def _holds_messages(context: ChatCompletionContext) -> bool:
+    messages = getattr(context, "_messages", [])  # A custom context may keep them elsewhere.
+    return bool(messages) and messages != context._initial_messages
+
+
+def _everyone(target: Any, opens_tools: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """The target and each agent or team within it, also in the tools of the agents chosen."""
+    yield target
+    kinds = _kinds(target)
+    inner = []
+    if "BaseGroupChat" in kinds:
+        inner = target._participants
+    elif "SocietyOfMindAgent" in kinds:
+        inner = [target._team]
+    elif "MessageFilterAgent" in kinds:
+        inner = [target._wrapped_agent]
+    elif "AssistantAgent" in kinds and opens_tools(target):
+        tools = [tool for workbench in target._workbench for tool in _stateful_tools(workbench)]
+        inner = [tool._task_runner for tool in tools if "TaskRunnerTool" in _kinds(tool)]
+    for each in inner:
+        yield from _everyone(each, opens_tools)
+
+
+async def _holders(target: Any) -> list[tuple[str, object]]:
+    """The objects in which one agent or team holds its conversation, each with a name."""
+    holders: list[tuple[str, object]] = []
+    if isinstance(context := getattr(target, "_model_context", None), ChatCompletionContext):
+        holders.append(("model context", context))
+    elif not _inherits(target, BaseChatAgent.save_state):
+        holders.append(("state", target))
+    if isinstance(target, AssistantAgent):
+        for memory in target._memory or []:
+            if "TextCanvasMemory" in _kinds(memory):
+                holders.append(("canvas", vars(memory)["canvas"]))
+            elif isinstance(memory, Memory):
+                holders.append(("memory", memory))
+        for workbench in target._workbench if _is_full(target) else []:
+            if tools := _stateful_tools(workbench):
+                holders += [(f"tool {tool.name}", tool) for tool in tools]
+            elif await _has_state(workbench):
+                holders.append(("workbench", workbench))
+    return [(f"{target.name}'s {what}", holder) for what, holder in holders]
+
+
+def _is_full(target: object) -> bool:
+    """Whether its state also holds what AutoGen leaves out, as with recipes.full_state."""
+    return bool(getattr(target, "saves_full_state", False))
 
 
 async def _cures(target: Any) -> list[str]:
@@ -284,7 +406,7 @@ async def _cures(target: Any) -> list[str]:
 
 async def _incomplete_kind(target: Any) -> str | None:
     """The name of the target's AutoGen class, if that class saves only a part of it."""
-    if getattr(target, "saves_full_state", False):
+    if _is_full(target):
         return None
     kinds = _kinds(target)
     if "AssistantAgent" in kinds:
@@ -299,13 +421,17 @@ async def _incomplete_kind(target: Any) -> str | None:
 
 async def _has_state(workbench: Workbench) -> bool:
     """Whether the workbench has a state, or holds a tool that has one, such as an AgentTool."""
-    tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
-    if not all(_inherits(tool, BaseTool.save_state_json) for tool in tools):
+    if _stateful_tools(workbench):
         return True
     try:
         return _holds_data(await workbench.save_state())
     except Exception:
         return True  # It cannot tell us, which is no reason to lose the turn.
+
+
+def _stateful_tools(workbench: Workbench) -> list[Any]:
+    tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
+    return [tool for tool in tools if not _inherits(tool, BaseTool.save_state_json)]
 
 
 def _holds_data(state: object) -> bool:
@@ -345,18 +471,31 @@ def _serialize(state: _State, parts: list[_Part]) -> bytes:
     if _KEY in state:
         raise ValueError(f"its own key {_KEY} is reserved")
     document = {**state, _KEY: {"format": _FORMAT, "setup": [_setup(part) for part in parts]}}
-    text = json.dumps(document, ensure_ascii=False, allow_nan=False, check_circular=False)
     _check_json_of_all_but_the_history(document)
-    data = text.encode(errors="backslashreplace")  # Half an emoji becomes a JSON escape.
+    data = _to_json(document, fast=_has_autogens_history(parts[0].target))
     _check_size(len(data))
     return data
+
+
+def _has_autogens_history(target: Any) -> bool:
+    """Then the history is plain text, and holds no date, set or NaN for to_json to let through."""
+    is_assistant = _inherits(target, AssistantAgent.save_state)
+    return is_assistant and _inherits(target.model_context, ChatCompletionContext.save_state)
+
+
+def _to_json(document: _State, *, fast: bool = False) -> bytes:
+    if fast:
+        with suppress(PydanticSerializationError):  # It rejects half an emoji.
+            return to_json(document)
+    text = json.dumps(document, ensure_ascii=False, allow_nan=False, check_circular=False)
+    return text.encode(errors="backslashreplace")  # Half an emoji becomes a JSON escape.
 
 
 def _check_json_of_all_but_the_history(document: _State) -> None:
     """Refuse a value that would come back from JSON as another."""
     if document.get("type") == "AssistantAgentState":  # To save time: _check_history() saw these.
         document = {**document, "llm_context": {**document["llm_context"], "messages": []}}
-    if json.loads(json.dumps(document)) != document:
+    if json.loads(_to_json(document)) != document:
         raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
 
 
@@ -502,39 +641,47 @@ def _unpack(item: dict[str, Any]) -> MemoryContent:
     return MemoryContent.model_validate({**item, "mime_type": mime_type})
 
 
-def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]]]) -> None:
+class _LostPartWarning(UserWarning):
+    """The target cannot hold a part that was saved, so the next save will erase it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The saved {_printable(what)} has no place to go, and is lost.")
+        self.what = what
+
+
+def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]]]) -> list[str]:
+    """Return the saved memories that the target has no place for."""
+    unplaced = []
     for part, memories in zip(parts, saved, strict=False):  # A bare state has saved none.
         for name, contents in memories.items():
             if name in part.memories:
                 part.memories[name].content[:] = contents  # In place: a tool may hold the list.
             elif contents:
-                loss = f"The saved memory {name} has no place to go, and is lost."
-                warnings.warn(loss, stacklevel=3)
-
-
-async def _warn_of_unplaced(target: ChatAgent | Team, state: _State, before: _State) -> None:
-    if not _unplaced(target.name, state, like=before):
-        return
-    # An empty context may leave a key out of its state, so ask again now that it is loaded.
-    after = await target.save_state()
-    for what in _unplaced(target.name, state, like=after):
-        warnings.warn(f"The saved {what} has no place to go, and is lost.", stacklevel=3)
-
-
-def _unplaced(name: str, state: _State, like: _State) -> list[str]:
-    """What recipes.full_state or a custom model context saved, and `like` has no key for."""
-    unplaced = []
-    for member, saved, own in _side_by_side(name, state, like):
-        if "full_state" not in own and _holds_data(saved.get("full_state")):
-            unplaced.append(f"full_state of {member}")
-        if own.get("type") == "AssistantAgentState":
-            for key, value in saved["llm_context"].items():
-                if key not in own["llm_context"] and _holds_data(value):
-                    unplaced.append(f"{key} of {member}'s model context")
+                unplaced.append(f"memory {name}")
     return unplaced
 
 
-# ---- Helpers: the checks that both use, and the safe write ----
+async def _unplaced(target: ChatAgent | Team, state: _State, before: _State) -> list[str]:
+    if not _extras(target.name, state, like=before):
+        return []
+    # An empty context may leave a key out of its state, so ask again now that it is loaded.
+    return _extras(target.name, state, like=await target.save_state())
+
+
+def _extras(name: str, state: _State, like: _State) -> list[str]:
+    """What recipes.full_state or a custom model context saved, and `like` has no key for."""
+    extras = []
+    for member, saved, own in _side_by_side(name, state, like):
+        if "full_state" not in own and _holds_data(saved.get("full_state")):
+            extras.append(f"full_state of {member}")
+        if own.get("type") == "AssistantAgentState":
+            for key, value in saved["llm_context"].items():
+                if key not in own["llm_context"] and _holds_data(value):
+                    extras.append(f"{key} of {member}'s model context")
+    return extras
+
+
+# ---- Helpers: the checks that both use ----
 
 
 def _check_state(name: str, state: _State, like: _State) -> None:
@@ -630,6 +777,28 @@ def _refusing(problem: str, hint: str = "") -> Iterator[None]:
         raise StateError(f"{problem} ({detail}).{hint}") from error
 
 
+def _printable(text: str) -> str:
+    """Show control codes as escapes, so that text from a file cannot steer a terminal."""
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+# ---- Helpers: the disk ----
+
+
+def _exists(path: str | Path) -> bool:
+    """Path.exists() can take an error for a missing file, and a chat would then start blank."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _read(path: str | Path) -> bytes:
+    _check_size(os.path.getsize(path))
+    return Path(path).read_bytes()
+
+
 def _write(path: Path, data: bytes) -> None:
     _make_folder(path.parent)
     # mkstemp gives each writer a file of its own, which only the owner can read.
@@ -647,7 +816,7 @@ def _write(path: Path, data: bytes) -> None:
 
 def _make_folder(folder: Path) -> None:
     for each in [*reversed(folder.parents), folder]:
-        if not each.exists():
+        if not _exists(each):
             each.mkdir(exist_ok=True)
             _flush_folder(each.parent)
 
@@ -672,6 +841,13 @@ _NO_REASONING = re.compile(r"\bgpt-(6-luna|6-sol|5\.6)")
 
 class StandIn(ReplayChatCompletionClient):
     """A model for runs with no key. It knows only what is in the messages it is sent."""
+
+    def __init__(
+        self, chat_completions: Sequence[str | CreateResult], model_info: ModelInfo | None = None
+    ) -> None:
+        super().__init__(chat_completions, model_info)
+        if model_info is None:
+            self.model_info["function_calling"] = True  # Else an agent with tools refuses it.
 
     async def create(self, messages: Collection[LLMMessage], **_: Any) -> CreateResult:
         text = "\n".join(str(message.content) for message in messages)
@@ -749,7 +925,7 @@ def explain(error: Exception) -> str:
     if len(key) > 3:  # Not a dummy, such as "x".
         text = text.replace(key, "[key]")
     # A team puts the whole traceback into the message.
-    return " ".join(text.partition("\nTraceback")[0].split())[:1000]
+    return _printable(" ".join(text.partition("\nTraceback")[0].split())[:1000])
 
 
 def _is_unreadable_reply(error: Exception) -> bool:
@@ -770,19 +946,20 @@ def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    except BrokenPipeError:  # The reader has left, as `head` does. A last flush would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except Exception as error:
         sys.exit(f"Error: {explain(error)}")
 
 
 async def _take_turn(model: ChatCompletionClient, path: str, message: str) -> str:
-    # restore() warns of each saved part that the agent cannot hold. The save would erase that part.
-    warnings.filterwarnings("error", "The saved ")
+    warnings.simplefilter("error", _LostPartWarning)
     try:
         async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
             return await ask(agent, message)
-    except UserWarning as warning:
-        what = str(warning).removeprefix("The saved ").partition(" has no place")[0]
-        raise StateError(f"Cannot load {path}: a turn here would erase its {what}.") from None
+    except _LostPartWarning as lost:
+        raise StateError(f"Cannot load {path}: a turn here would erase its {lost.what}.") from None
 
 
 async def _run(args: argparse.Namespace) -> int:

@@ -3,13 +3,17 @@
 A conversation is a folder of numbered snapshots, and the newest is its present state.
 """
 
+import asyncio
+import inspect
+import logging
+import os
 import re
 import tempfile
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from autogen_agentchat import conditions
 from autogen_agentchat.agents import AssistantAgent
@@ -22,24 +26,39 @@ from autogen_agentchat.base import (
 )
 from autogen_agentchat.messages import BaseChatMessage, HandoffMessage
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, RoundRobinGroupChat, Swarm
+from autogen_core import CancellationToken
 from filelock import AsyncFileLock
 
-from state_persistence import StandIn, StateError, ask, build_agent, load, run_program, save
+from state_persistence import (
+    StandIn,
+    StateError,
+    _Build,
+    _built,
+    _make_folder,
+    _Target,
+    ask,
+    build_agent,
+    load,
+    run_program,
+    save,
+)
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})(-ended)?\.json")
-_PAUSED = "Maximum number of turns 1 reached."  # Only this text tells a pause from an end.
+# Only the text of a stop_reason tells a pause from an end.
+_TURN_IS_OVER = "Maximum number of turns 1 reached."
+_STOP_BUTTON = "External termination requested"
 _COUNTING = (
     AndTerminationCondition,
     conditions.MaxMessageTermination,
     conditions.TimeoutTermination,
     conditions.TokenUsageTermination,
 )
-_Target = TypeVar("_Target", bound=ChatAgent | Team)
+_Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
 
 @asynccontextmanager
 async def checkpointed(
-    build: Callable[[], _Target],
+    build: _Build[_Target],
     folder: str | Path,
     *,
     at: str | Path | None = None,
@@ -49,31 +68,35 @@ async def checkpointed(
     """Yield build() at the newest checkpoint, or `at`. Add one if the block raises no error."""
     folder = _checked(folder, keep)
     async with _lock(folder):
-        target = build()
         source = _newest(folder) if at is None else Path(at)
-        if source:
-            await load(target, source, allow_changes=allow_changes)
-        # A look at a run that has ended, or a fork of it, must not make run_turns go on.
-        last_state = await target.save_state() if _has_ended(source) else None
-        yield target
-        ended = last_state is not None and last_state == await target.save_state()
-        await _add(target, folder, ended, keep)
+        async with _built(build, folder, is_new=source is None) as target:
+            if source:
+                await load(target, source, allow_changes=allow_changes)
+            # A look at a run that has ended, or a fork of it, must not make run_turns go on.
+            last_state = await target.save_state() if _has_ended(source) else None
+            yield target
+            ended = last_state is not None and last_state == await target.save_state()
+            await _add(target, folder, ended, keep)
 
 
 def history(folder: str | Path) -> list[Path]:
     """The folder's checkpoints, in order of writing. A folder that does not exist has none."""
-    paths = Path(folder).glob("checkpoint-*.json")
-    return sorted((path for path in paths if _NAME.fullmatch(path.name)), key=_number)
+    try:
+        names = os.listdir(Path(folder))  # Path.glob() would take an error for an empty folder.
+    except FileNotFoundError:
+        return []
+    return sorted((Path(folder, name) for name in names if _NAME.fullmatch(name)), key=_number)
 
 
 async def run_turns(
-    build: Callable[[], Team],
+    build: _Build[Team],
     folder: str | Path,
-    task: str | BaseChatMessage | Sequence[BaseChatMessage] | None = None,
+    task: _Task = None,
     *,
     limit: int = 20,
     keep: int | None = None,
     allow_changes: bool = False,
+    cancellation_token: CancellationToken | None = None,
 ) -> AsyncGenerator[TaskResult, None]:
     """Run a team that has max_turns=1 until it ends, with a checkpoint after each turn."""
     folder = _checked(folder, keep)
@@ -82,24 +105,33 @@ async def run_turns(
     if task is None and not history(folder):
         raise StateError(f"{folder} holds no run to continue. Pass a task to start one.")
 
-    for turn in range(limit):
+    async def take_turn(task: _Task, is_first: bool) -> tuple[TaskResult | None, bool]:
+        """The turn's result, if the run had one left, and whether the run has now ended."""
         async with _lock(folder):
-            # A new team for each turn, since another process may have taken the last one.
-            team = build()
-            if turn == 0:
-                _check_team(team)
             source = _newest(folder)
-            if task is None and _has_ended(source):
-                return
-            if source:
-                await load(team, source, allow_changes=allow_changes)
-            result = await team.run(task=task)
-            ended = result.stop_reason != _PAUSED or _waits_for_the_user(team, result)
-            await _add(team, folder, ended, keep)
-        yield result
-        if ended:
+            # A new team for each turn, since another process may have taken the last one.
+            async with _built(build, folder, is_new=source is None) as team:
+                if is_first:
+                    _check_team(team)
+                if task is None and _has_ended(source):
+                    return None, True
+                if source:
+                    await load(team, source, allow_changes=allow_changes)
+                result = await _run_until_cancelled(team, task)
+                ended = _is_the_end(team, result)
+                await _add(team, folder, ended, keep)
+                return result, ended
+
+    for number in range(limit):
+        turn = asyncio.create_task(take_turn(None if number else task, is_first=number == 0))
+        if cancellation_token:
+            cancellation_token.link_future(turn)
+        result, ended = await turn
+        if result is None:
             return
-        task = None
+        yield result
+        if ended or result.stop_reason != _TURN_IS_OVER:
+            return
 
 
 # ---- The folder ----
@@ -115,7 +147,7 @@ def _checked(folder: str | Path, keep: int | None) -> Path:
 
 
 def _lock(folder: Path) -> AsyncFileLock:
-    folder.mkdir(parents=True, exist_ok=True)
+    _make_folder(folder)
     return AsyncFileLock(folder / "checkpoints.lock", run_in_executor=False)
 
 
@@ -155,7 +187,7 @@ def _check_team(team: Any) -> None:
         warnings.warn(
             f"{team.name}'s {name} counts across turns, but AutoGen resets it at each turn, "
             "so it may never fire. Use limit to bound the run.",
-            stacklevel=3,
+            stacklevel=1,  # The turn is a task of its own, so no caller is on the stack.
         )
 
 
@@ -165,12 +197,58 @@ def _counting(condition: Any) -> list[str]:
     return [type(condition).__name__] if isinstance(condition, _COUNTING) else []
 
 
+def _is_the_end(team: Team, result: TaskResult) -> bool:
+    reasons = set(str(result.stop_reason).split(", "))  # Conditions that fire together are joined.
+    is_pause = reasons in ({_TURN_IS_OVER}, {_STOP_BUTTON})
+    return not is_pause or _waits_for_the_user(team, result)
+
+
 def _waits_for_the_user(team: Team, result: TaskResult) -> bool:
     """A swarm cannot go on after a handoff to an outsider, even with no HandoffTermination."""
-    last = result.messages[-1]
+    last = result.messages[-1] if result.messages else None
     if not (isinstance(team, Swarm) and isinstance(last, HandoffMessage)):
         return False
     return last.target not in team._participant_names
+
+
+# ---- Stopping a turn ----
+
+
+async def _run_until_cancelled(team: Team, task: _Task) -> TaskResult:
+    """team.run(), which by itself finishes its turn after a cancel, or hangs within a tool."""
+    token = CancellationToken()
+    run = asyncio.create_task(team.run(task=task, cancellation_token=token))
+    try:
+        return await asyncio.shield(run)
+    except asyncio.CancelledError:
+        await _stop(run, token)
+        raise
+
+
+async def _stop(run: asyncio.Task[TaskResult], token: CancellationToken) -> None:
+    def is_no_cancel(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+    logger = logging.getLogger("autogen_core")  # It would log each cancel as an error.
+    logger.addFilter(is_no_cancel)
+    try:
+        token.cancel()
+        stopped: set[asyncio.Task[Any]] = {run}
+        while not run.done():  # A message that was on its way can still start a speaker.
+            for each in asyncio.all_tasks() - stopped:
+                if _works_for(each, token):
+                    each.cancel()
+                    stopped.add(each)
+            await asyncio.wait([run], timeout=0.01)
+    finally:
+        logger.removeFilter(is_no_cancel)
+
+
+def _works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
+    """AutoGen lists neither its speakers' tasks nor its tools', but each holds the run's token."""
+    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
+    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
+    return token is of_a_speaker or token is names.get("cancellation_token")
 
 
 # ---- The demo ----

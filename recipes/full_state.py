@@ -19,21 +19,33 @@ from autogen_agentchat import agents, teams
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.state import SocietyOfMindAgentState
 from autogen_agentchat.tools import AgentTool, TeamTool
-from autogen_core import AgentId, FunctionCall
+from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, LLMMessage, UserMessage
 from autogen_core.tools import BaseTool, BaseToolWithState, StaticWorkbench, Workbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
-from state_persistence import StandIn, ask, restore, run_program, snapshot
+from state_persistence import (
+    StandIn,
+    _LostPartWarning,
+    _manager,
+    _stateful_tools,
+    ask,
+    restore,
+    run_program,
+    snapshot,
+)
 
 _KEY = "full_state"
 _State = Mapping[str, Any]
 
 
-class AssistantAgent(agents.AssistantAgent):
-    """Also saves the agents and teams in its tools, other tools' states, and its canvases."""
-
+class _Full:
     saves_full_state = True
+    component_provider_override: Any = None  # Else load_component() gives AutoGen's class back.
+
+
+class AssistantAgent(_Full, agents.AssistantAgent):
+    """Also saves the agents and teams in its tools, other tools' states, and its canvases."""
 
     async def save_state(self) -> _State:
         parts = await _parts(self)
@@ -46,10 +58,8 @@ class AssistantAgent(agents.AssistantAgent):
             await _load_parts(self.name, await _parts(self), state[_KEY])
 
 
-class CodeExecutorAgent(agents.CodeExecutorAgent):
+class CodeExecutorAgent(_Full, agents.CodeExecutorAgent):
     """Also saves its model context."""
-
-    saves_full_state = True
 
     async def save_state(self) -> _State:
         context = await self.model_context.save_state()
@@ -61,10 +71,8 @@ class CodeExecutorAgent(agents.CodeExecutorAgent):
             await self.model_context.load_state(state[_KEY]["model_context"])
 
 
-class SocietyOfMindAgent(agents.SocietyOfMindAgent):
+class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
     """Also saves its model context."""
-
-    saves_full_state = True
 
     async def save_state(self) -> _State:
         # Not super().save_state(): a snapshot is the same state of the team, with its memories.
@@ -78,10 +86,8 @@ class SocietyOfMindAgent(agents.SocietyOfMindAgent):
             await self.model_context.load_state(state[_KEY]["model_context"])
 
 
-class MessageFilterAgent(agents.MessageFilterAgent):
+class MessageFilterAgent(_Full, agents.MessageFilterAgent):
     """Also saves the agent that it wraps."""
-
-    saves_full_state = True
 
     async def save_state(self) -> _State:
         wrapped = await _save_inner(self._wrapped_agent)
@@ -93,10 +99,8 @@ class MessageFilterAgent(agents.MessageFilterAgent):
             await _load_inner(self._wrapped_agent, state[_KEY]["wrapped_agent"])
 
 
-class GraphFlow(teams.GraphFlow):
+class GraphFlow(_Full, teams.GraphFlow):
     """Also saves which groups of edges have fired. Without them, a cycle ends early."""
-
-    saves_full_state = True
 
     async def save_state(self) -> _State:
         state = await super().save_state()
@@ -147,11 +151,6 @@ async def _empty_teams(target: object) -> None:
     manager._message_thread = []
 
 
-async def _manager(team: teams.BaseGroupChat) -> Any:
-    address = AgentId(team._group_chat_manager_topic_type, team._team_id)
-    return await team._runtime.try_get_underlying_agent_instance(address)
-
-
 # ---- The parts of an AssistantAgent ----
 
 
@@ -187,14 +186,14 @@ async def _parts(agent: agents.AssistantAgent) -> dict[str, _Part]:
 
 def _tool_parts(workbench: StaticWorkbench) -> list[_Part]:
     parts = []
-    for tool in workbench._tools:
+    for tool in _stateful_tools(workbench):
         override = workbench._tool_overrides.get(tool.name)
         name = override.name if override and override.name else tool.name
         if isinstance(tool, AgentTool | TeamTool):
             inner = tool._task_runner
             save, load = partial(_save_inner, inner), partial(_load_inner, inner)
             parts.append(_Part(f"agent {name}", save, load))
-        elif type(tool).save_state_json is not BaseTool.save_state_json:
+        else:
             parts.append(_Part(f"tool {name}", partial(_save_tool, tool), tool.load_state_json))
     return parts
 
@@ -248,8 +247,7 @@ async def _load_parts(owner: str, parts: dict[str, _Part], saved: _State) -> Non
             await part.load(saved[source])
     for label in unclaimed:
         if saved[label] and list(saved[label]) != ["type"]:  # An McpWorkbench saves only that.
-            loss = f"The saved {label} of {owner} has no place to go, and is lost."
-            warnings.warn(loss, stacklevel=2)
+            warnings.warn(_LostPartWarning(f"{label} of {owner}"), stacklevel=2)
 
 
 def _earlier_label(label: str, candidates: list[str]) -> str | None:
@@ -278,8 +276,7 @@ class _Delegator(StandIn):
 
 async def _main() -> None:
     print("Using an offline stand-in, not a real model.")
-    model = StandIn([])
-    delegator = _Delegator([], model_info={**model.model_info, "function_calling": True})
+    model, delegator = StandIn([]), _Delegator([])
 
     def build(kind: type[agents.AssistantAgent]) -> agents.AssistantAgent:
         return kind("boss", delegator, tools=[AgentTool(kind("notary", model))])

@@ -3,6 +3,10 @@
 It is also the example of a context that keeps something of its own, and saves it.
 """
 
+import sys
+import textwrap
+import warnings
+from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -23,6 +27,7 @@ from pydantic import BaseModel, NonNegativeInt
 from state_persistence import StandIn, ask, restore, run_program, snapshot
 
 _TURNS_IN_A_REQUEST = 50
+_GAP = "\n\n"
 _INSTRUCTION = (
     "Summarize the conversation that follows, with its earlier summary if it has one. Keep every "
     "fact, decision and open question that a later turn may need. Reply with the summary only."
@@ -40,25 +45,53 @@ class _Summary(BaseModel):
 class RecentTurns(ChatCompletionContext):
     """Keeps every message. Shows the model the last turns, after a summary of the older ones."""
 
-    def __init__(self, turns: int, summarizer: ChatCompletionClient | None = None) -> None:
+    def __init__(
+        self,
+        turns: int,
+        summarizer: ChatCompletionClient | None = None,
+        *,
+        max_characters: int | None = None,
+    ) -> None:
         if turns < 1:
             raise ValueError("turns must be at least 1, as it counts the turn in progress")
+        if max_characters is not None and max_characters < 1:
+            raise ValueError("max_characters must be at least 1, or None for no limit")
         super().__init__()
         self._turns = turns
         self._summarizer = summarizer
+        self._max_characters = max_characters or sys.maxsize
         self._summary: _Summary | None = None
 
     async def get_messages(self) -> list[LLMMessage]:
         starts = _turn_starts(self._messages)
-        first, current = starts[-self._turns :][0], starts[-1]
-        shown = _without_memory(self._messages[first:current])
-        shown += _with_newest_memory(self._messages[current:])
+        first = self._first_that_fits(starts)
+        shown = self._window(first, starts)
         if self._summarizer:
-            await self._fold(self._summarizer, [start for start in starts if start <= first])
+            await self._fold(self._summarizer, [*(s for s in starts if s < first), first])
             if self._summary:
                 # Not a system message: it holds users' words, which must not become instructions.
                 shown.insert(0, UserMessage(content=self._summary.as_text(), source="summary"))
         return shown
+
+    def _first_that_fits(self, starts: list[int]) -> int:
+        """Older turns leave first, and then the older input of the turn in progress."""
+
+        def fits(first: int) -> bool:
+            return sum(map(_length, self._window(first, starts))) <= self._max_characters
+
+        inputs = _inputs(self._messages, starts[-1], len(self._messages))
+        cuts = starts[-self._turns :] + [index + 1 for index in inputs[:-1]]
+        # The last cut keeps only the newest input and what follows it, whether that fits or not.
+        return cuts[bisect_left(cuts[:-1], True, key=fits)]
+
+    def _window(self, first: int, starts: list[int]) -> list[LLMMessage]:
+        messages, current = self._messages, max(first, starts[-1])
+        shown = _without_memory(messages[first:current]) + _with_newest_memory(messages[current:])
+        end_of_turn = next((start for start in starts if start > first), len(messages))
+        if _inputs(messages, first, end_of_turn):
+            return shown
+        # The agent went on with no new input, and some models reject a request that opens so.
+        return [messages[index] for index in _inputs(messages, 0, first)[-1:]] + shown
 
     async def _fold(self, summarizer: ChatCompletionClient, starts: list[int]) -> None:
         """Bring the summary up to the last of these turn starts, some turns at a time."""
@@ -66,9 +99,10 @@ class RecentTurns(ChatCompletionContext):
         ends = [start for start in starts if start > covered]
         for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
             end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
-            text = await _summarize(summarizer, self._summary, self._messages[covered:end])
-            self._summary = _Summary(text=text, covers=end)
-            covered = end
+            summary = self._summary
+            for piece in _pieces(self._messages[covered:end], self._max_characters):
+                summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
+            self._summary, covered = summary, end
 
     async def clear(self) -> None:
         await super().clear()
@@ -112,6 +146,20 @@ def _goes_on(following: LLMMessage, replier: str | None, after_result: bool) -> 
     return isinstance(following, FunctionExecutionResultMessage)
 
 
+def _inputs(messages: list[LLMMessage], start: int, end: int) -> list[int]:
+    """Where each input ends. A handoff's calls come before its own message."""
+    return [index for index in range(start, end) if isinstance(messages[index], UserMessage)]
+
+
+def _texts(message: LLMMessage) -> list[str]:
+    thought, content = getattr(message, "thought", None), content_to_str(message.content)
+    return [thought, content] if thought else [content]
+
+
+def _length(message: LLMMessage) -> int:
+    return sum(map(len, _texts(message)))
+
+
 def _without_memory(messages: list[LLMMessage]) -> list[LLMMessage]:
     """A memory adds its text to the context on each turn, as a system message."""
     return [message for message in messages if not isinstance(message, SystemMessage)]
@@ -126,22 +174,40 @@ def _with_newest_memory(turn: list[LLMMessage]) -> list[LLMMessage]:
     return _without_memory(turn[:newest]) + turn[newest:]
 
 
-async def _summarize(
-    summarizer: ChatCompletionClient, earlier: _Summary | None, messages: list[LLMMessage]
-) -> str:
-    # As one text, so that the summarizer needs to know neither tools nor images.
-    lines = [earlier.as_text()] if earlier else []
+def _pieces(messages: list[LLMMessage], limit: int) -> list[str]:
+    """As text, so that the summarizer needs to know neither tools nor images."""
+    wrapper = textwrap.TextWrapper(limit, expand_tabs=False, replace_whitespace=False)
+    lines = []
     for message in _without_memory(messages):
-        speaker = getattr(message, "source", "tool")
-        if thought := getattr(message, "thought", None):
-            lines.append(f"{speaker}: {thought}")
-        lines.append(f"{speaker}: {content_to_str(message.content)}")
-    conversation = UserMessage(content="\n\n".join(lines), source="user")
-    text = (await summarizer.create([SystemMessage(content=_INSTRUCTION), conversation])).content
-    if not isinstance(text, str) or not text.strip():
+        for text in _texts(message):
+            line = f"{getattr(message, 'source', 'tool')}: {text}"
+            lines += [line] if len(line) <= limit else wrapper.wrap(line)
+
+    pieces: list[list[str]] = []
+    room = -1
+    for line in lines:
+        if len(line) > room:
+            pieces.append([])
+            room = limit
+        pieces[-1].append(line)
+        room -= len(line) + len(_GAP)
+    return [_GAP.join(piece) for piece in pieces]
+
+
+async def _summarize(summarizer: ChatCompletionClient, earlier: _Summary | None, piece: str) -> str:
+    content = earlier.as_text() + _GAP + piece if earlier else piece
+    request: list[LLMMessage] = [
+        SystemMessage(content=_INSTRUCTION),
+        UserMessage(content=content, source="user"),
+    ]
+    result = await summarizer.create(request)
+    if not isinstance(result.content, str) or not result.content.strip():
         raise ValueError("the summarizer sent no summary")
-    text.encode()  # Raises for half an emoji, which no later request could carry.
-    return text
+    result.content.encode()  # Raises for half an emoji, which no later request could carry.
+    if result.finish_reason == "length":
+        cut_off = "The summary was cut off, so it may lack facts."
+        warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
+    return result.content
 
 
 async def _main() -> None:

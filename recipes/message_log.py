@@ -23,7 +23,7 @@ from autogen_agentchat.messages import BaseChatMessage, BaseMessage, ModelClient
 from filelock import AsyncFileLock
 
 from recipes.replay import replay
-from state_persistence import build_agent, choose_model, run_program
+from state_persistence import _exists, _make_folder, build_agent, choose_model, run_program
 
 _Item = TypeVar("_Item")
 _TIMEOUT_SECONDS = 30
@@ -31,6 +31,7 @@ _MAX_OPEN_FILES = 8  # Each takes three file descriptors.
 _SETUP = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
+PRAGMA wal_autocheckpoint = 1;  -- Else a killed process leaves its messages in the -wal file only.
 CREATE TABLE IF NOT EXISTS message_log (
     id INTEGER PRIMARY KEY,
     conversation TEXT NOT NULL,
@@ -56,7 +57,7 @@ async def record(
 def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
     """The conversation's messages in order, ready for replay(). A new conversation has none."""
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
-    if not Path(db).exists():
+    if not _exists(db):
         return []
     with _LOCK, closing(sqlite3.connect(db, timeout=_TIMEOUT_SECONDS)) as connection:
         if not connection.execute("PRAGMA table_info(message_log)").fetchall():
@@ -85,8 +86,8 @@ _OPEN: dict[Path, _OpenFile] = {}  # The one that was used last is at the end.
 
 
 def _connection(path: Path) -> sqlite3.Connection:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if not _exists(path):
+        _make_folder(path.parent)
         path.touch(mode=0o600)  # SQLite gives its side files the same mode.
     inode = path.stat().st_ino
     if path in _OPEN and _OPEN[path].inode != inode:

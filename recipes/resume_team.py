@@ -90,7 +90,7 @@ async def _main() -> None:
     parser.add_argument("--offline", action="store_true", help="use the stand-in model")
     model = choose_model(parser.parse_args().offline)
     if isinstance(model, StandIn):
-        model = _HandoffStandIn([], model_info={**model.model_info, "function_calling": True})
+        model = _HandoffStandIn([])
     # A team logs each error's traceback, key and all, before it raises the error.
     logging.getLogger("autogen_core").setLevel(logging.CRITICAL)
     try:

@@ -5,15 +5,15 @@ Each step goes by the state's shape, since every release writes "version": "1.0.
 
 import argparse
 import copy
+import errno
 import json
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from state_persistence import StateError, run_program
+from state_persistence import StateError, _exists, _read, _to_json, _write, run_program
 
-_MAX_BYTES = 256 * 2**20
 _MANAGERS = {
     "RoundRobinManagerState": "RoundRobinGroupChatManager",
     "SelectorManagerState": "SelectorGroupChatManager",
@@ -144,20 +144,15 @@ async def _main() -> None:
     parser.add_argument("new", type=Path, help="the file to write, which must not exist yet")
     args = parser.parse_args()
     try:
-        if args.old.stat().st_size > _MAX_BYTES:
-            raise StateError("it is over the limit of 256 MiB.")
-        state, place = _unwrap(json.loads(args.old.read_bytes()))
-        state = upgrade(state)
+        state, place = _unwrap(json.loads(_read(args.old)))
+        data = _to_json(upgrade(state))
     except (ValueError, RecursionError) as error:
         raise StateError(f"Cannot upgrade {args.old}: it is not JSON ({error}).") from error
     except StateError as error:
         raise StateError(f"Cannot upgrade {args.old}: {error}") from error
-    data = json.dumps(state, ensure_ascii=False).encode(errors="backslashreplace")
-    # Mode "x" overwrites nothing: not OLD under another name, nor a chat that has moved on.
-    with open(args.new, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    if _exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(args.new))
+    _write(args.new.resolve(), data)
     if place:
         print(f"Unwrapped the state from {place}.")
     print(f"Wrote {args.new}.")
