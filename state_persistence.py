@@ -15,6 +15,7 @@ import argparse
 import asyncio
 import copy
 import hashlib
+import importlib.util
 import inspect
 import io
 import json
@@ -46,7 +47,7 @@ from typing import Any, NoReturn, TypeVar
 import autogen_agentchat.state
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.messages import BaseMessage, MultiModalMessage, TextMessage
+from autogen_agentchat.messages import BaseChatMessage, BaseMessage, MultiModalMessage, TextMessage
 from autogen_core import AgentId
 from autogen_core.memory import ListMemory, Memory, MemoryContent, MemoryMimeType
 from autogen_core.model_context import ChatCompletionContext
@@ -127,8 +128,7 @@ def _verdict(color: str, answer: str, guess: str) -> int:
 _KEY = "state_persistence"
 _FORMAT = 1
 _MAX_BYTES = 256 * 2**20
-_UPGRADE = " If an older AutoGen wrote it, convert it with python -m recipes.upgrade_state."
-_UNWRAP = " If an app wrapped it, python -m recipes.upgrade_state takes it out."
+_NO_STATE = "this is JSON, but not the state of an agent or a team."
 _BUILD_IT = "Make each agent, team, model context and memory inside build()."
 # All control codes but the tab, the marks that turn text around, and half an emoji.
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -189,7 +189,9 @@ async def snapshot(target: ChatAgent | Team) -> bytes:
         _check_state(target.name, state, like=state)
         _check_threads(parts)
         data = _serialize(state, parts)
-    await _warn_of_losses(parts)
+    for part in parts:
+        for cure in await _cures(part.target):
+            warnings.warn(f"{_left_out(part.name)} {cure}", stacklevel=2)
     return data
 
 
@@ -393,7 +395,7 @@ async def _cures(target: Any) -> list[str]:
     """What to do about each thing that the target's own save_state() leaves out."""
     cures = []
     if kind := await _incomplete_kind(target):
-        cures.append(f"Import {kind} from recipes.full_state, which saves the rest.")
+        cures.append(f"Import {kind} from {_recipe('full_state')}, which saves the rest.")
     elif _inherits(target, BaseChatAgent.save_state) and "UserProxyAgent" not in _kinds(target):
         cures.append("Give its class a save_state and a load_state.")
     if _kinds(target) & {"AssistantAgent", "CodeExecutorAgent", "SocietyOfMindAgent"}:
@@ -411,12 +413,15 @@ async def _incomplete_kind(target: Any) -> str | None:
     kinds = _kinds(target)
     if "AssistantAgent" in kinds:
         has_canvas = any("TextCanvasMemory" in _kinds(memory) for memory in target._memory or [])
-        has_tool_state = any([await _has_state(workbench) for workbench in target._workbench])
-        return "AssistantAgent" if has_canvas or has_tool_state else None
+        return "AssistantAgent" if has_canvas or await _has_tool_state(target) else None
     incomplete = ["GraphFlow", "SocietyOfMindAgent"]
     if _inherits(target, BaseChatAgent.save_state):
         incomplete += ["CodeExecutorAgent", "MessageFilterAgent"]
     return next((kind for kind in incomplete if kind in kinds), None)
+
+
+async def _has_tool_state(agent: AssistantAgent) -> bool:
+    return any([await _has_state(workbench) for workbench in agent._workbench])
 
 
 async def _has_state(workbench: Workbench) -> bool:
@@ -532,26 +537,17 @@ def _pack_memory(memory: ListMemory) -> list[dict[str, Any]]:
     return [{**dict(item), "mime_type": str(item.mime_type)} for item in memory.content]
 
 
-async def _warn_of_losses(parts: list[_Part]) -> None:
-    for part in parts:
-        loss = f"AutoGen's state leaves out part of {part.name}, so a resume may not be exact."
-        for cure in await _cures(part.target):
-            warnings.warn(f"{loss} {cure}", stacklevel=3)
+def _left_out(name: str) -> str:
+    return f"AutoGen's state leaves out part of {name}, so a resume may not be exact."
 
 
 # ---- Helpers: the steps of restore ----
 
 
-def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
+def _parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[_Setup]]:
     """Split the data into AutoGen's state and our setups, of which a bare state has none."""
-    if not isinstance(data, bytes | bytearray | str):
-        raise StateError(f"restore takes JSON as bytes, but it was given a {type(data).__name__}.")
-    _check_size(len(data))
-    with _refusing("the state is empty, cut short or not JSON"):
-        state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
-    if not isinstance(state, dict) or not state:
-        hint = _UNWRAP if isinstance(state, str) else ""
-        raise StateError(f"this is JSON, but not the state of an agent or a team.{hint}")
+    state = _from_json(data, caller)
+    _check_is_state(state)
     if _KEY not in state:
         return state, []
     with _refusing(f"the state's {_KEY} key is malformed"):
@@ -561,6 +557,24 @@ def _parse(data: bytes) -> tuple[_State, list[_Setup]]:
         if extra["format"] != _FORMAT or not extra["setup"]:
             raise ValueError("it has no known format, or no setup")
         return state, extra["setup"]
+
+
+def _from_json(data: bytes, caller: str) -> Any:
+    if not isinstance(data, bytes | bytearray | str):
+        kind = type(data).__name__
+        raise StateError(
+            f"{caller} takes JSON as bytes, but it was given a {kind}. "
+            f"Pass what snapshot() returned, not a {kind}."
+        )
+    _check_size(len(data))
+    with _refusing("the state is empty, cut short or not JSON"):
+        return json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
+
+
+def _check_is_state(value: object) -> None:
+    if not isinstance(value, dict) or not value:
+        hints: dict[type, str] = {str: _UNWRAP, list: _REPLAY}
+        raise StateError(_NO_STATE + hints.get(type(value), ""))
 
 
 def _check_unused(name: str, parts: list[_Part]) -> None:
@@ -585,22 +599,14 @@ def _check_owner(saved: _Setup, part: _Part) -> None:
     if (saved["kind"], saved["name"]) != (part.kind, part.name):
         owner = f"{saved['kind']} {saved['name']!r}"
         raise StateError(f"the state belongs to {owner}, not to {part.kind} {part.name!r}.")
-    old, new = saved["participants"], [member.name for member in part.members]
-    if old != new:
-        moves = _differences("participant", old, new)
-        if not moves:
-            moves = [f"{a} was moved" for a, b in zip(old, new, strict=True) if a != b]
-        raise StateError(
-            f"the state is of another team than {part.name}: {', '.join(moves)}. "
-            "If you changed the team on purpose, see recipes.change_team."
-        )
+    _check_members(part.name, saved["participants"], [member.name for member in part.members])
 
 
 def _changes(saved: _Setup, part: _Part) -> list[str]:
     """The differences that allow_changes can accept, in words."""
     tools = {_tool_name(schema): schema for schema in part.schemas}
-    changes = _differences(f"{part.name}'s memory", saved["memory"], part.memories)
-    changes += _differences(f"{part.name}'s tool", saved["tools"], tools)
+    changes = _differences(saved["memory"], part.memories, f"{part.name}'s memory ")
+    changes += _differences(saved["tools"], tools, f"{part.name}'s tool ")
     for name, schema in tools.items():
         same = (_fingerprint(schema), _hash(schema))  # Older files hashed the schema as it was.
         if name in saved["tools"] and saved["tools"][name] not in same:
@@ -610,10 +616,15 @@ def _changes(saved: _Setup, part: _Part) -> list[str]:
     return changes
 
 
-def _differences(what: str, old: Collection[str], new: Collection[str]) -> list[str]:
-    removed = [f"{what} {name} was removed" for name in old if name not in new]
-    added = [f"{what} {name} was added" for name in new if name not in old]
+def _differences(old: Collection[str], new: Collection[str], prefix: str = "") -> list[str]:
+    removed = [f"{prefix}{name} was removed" for name in old if name not in new]
+    added = [f"{prefix}{name} was added" for name in new if name not in old]
     return removed + added
+
+
+def _moves(old: list[str], new: list[str]) -> list[str]:
+    before, after = [name for name in old if name in new], [name for name in new if name in old]
+    return [f"{a} was moved" for a, b in zip(before, after, strict=True) if a != b]
 
 
 async def _load_or_undo(
@@ -724,13 +735,25 @@ def _check_fields(name: str, saved: _State, own: _State) -> None:
     if "messages" in own.get("llm_context", ()):
         _check_history(name, saved["llm_context"]["messages"])
     if kind == "TeamState":
-        _check_members(name, saved["agent_states"], own["agent_states"])
+        # Sorted, since an editor or a database may have changed the order of the keys.
+        _check_members(name, sorted(saved["agent_states"]), sorted(own["agent_states"]))
 
 
-def _check_members(name: str, saved: Collection[str], own: Collection[str]) -> None:
-    if moves := _differences("participant", saved, own):
-        hint = _UPGRADE if any("/" in key for key in saved) else ""  # Old keys are name/team_id.
-        raise StateError(f"the state is of another team than {name}: {', '.join(moves)}.{hint}")
+class _OtherTeamError(StateError):
+    """Its arguments are the fault and the advice, so that a recipe can give better advice."""
+
+    def __str__(self) -> str:
+        return _printable("".join(self.args))
+
+
+def _check_members(name: str, old: list[str], new: list[str]) -> None:
+    if old != new:
+        changes = _differences(old, new, "participant ") or _moves(old, new)
+        advice = f" If you changed the team on purpose, see {_recipe('change_team')}."
+        if any("/" in key for key in old):  # The keys were once name/team_id.
+            advice = _UPGRADE
+        fault = f"the state is of another team than {name}: {', '.join(changes)}."
+        raise _OtherTeamError(fault, advice)
 
 
 def _check_history(name: str, messages: list[dict[str, Any]]) -> None:
@@ -775,6 +798,19 @@ def _refusing(problem: str, hint: str = "") -> Iterator[None]:
             first = cause.errors()[0]
             detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise StateError(f"{problem} ({detail}).{hint}") from error
+
+
+def _recipe(name: str) -> str:
+    """The name under which the reader of an error can import or run a recipe."""
+    installed = f"state_persistence_recipes.{name}"
+    if importlib.util.find_spec("state_persistence_recipes"):
+        return installed
+    return f"recipes.{name} ({installed} after pip install)"
+
+
+_UPGRADE = f" If an older AutoGen wrote it, convert it with python -m {_recipe('upgrade_state')}."
+_UNWRAP = f" If an app wrapped it, take it out with python -m {_recipe('upgrade_state')}."
+_REPLAY = f" If it is a log of messages, use {_recipe('replay')}."
 
 
 def _printable(text: str) -> str:
@@ -905,12 +941,19 @@ def choose_model(offline: bool = False, *, required: bool = False) -> ChatComple
 async def ask(agent: AssistantAgent, text: str) -> str:
     """Run one turn and return the reply. AutoGen would count a broken one as a success."""
     _task, *said = (await agent.run(task=text)).messages
-    reply = said[-1].to_text()
-    if not reply.strip():
+    _check_reply(said)
+    return said[-1].to_text()
+
+
+def _check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
+    if isinstance(said[-1], BaseChatMessage) and not said[-1].to_text().strip():
         raise ValueError("the model sent an empty reply")
+    _check_whole_characters(said, what)
+
+
+def _check_whole_characters(said: Sequence[BaseMessage], what: str) -> None:
     if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
-        raise ValueError("the reply holds half an emoji, which no later request could carry")
-    return reply
+        raise ValueError(f"{what} holds half an emoji, which no later request could carry")
 
 
 # ---- The command line ----

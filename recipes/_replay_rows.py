@@ -3,19 +3,25 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 from zlib import crc32
 
 from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall, Image
 from autogen_core.models import FunctionExecutionResult
+from pydantic import BaseModel
 
 from state_persistence import StateError
+
+from .upgrade_state import _OldDumps
 
 _KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
 _UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
+_RESULT_ROLES = ("tool", "function")
 _Fields = dict[str, Any]
 
 
@@ -62,21 +68,34 @@ class Cast:
     parse: Callable[[_Fields], chat.BaseChatMessage | chat.BaseAgentEvent]
 
 
-def read_rows(rows: Iterable[Mapping[str, Any]], cast: Cast, doubts: list[str]) -> list[Row]:
+def as_table(rows: Iterable[object]) -> list[_Fields]:
     table = []
     for number, row in enumerate(rows, 1):
         try:
-            table.append(row if isinstance(row, dict) else dict(row))
+            table.append(_as_fields(row))
         except (TypeError, ValueError) as error:
             raise unusable(number, f"it is a {type(row).__name__}, not a dict") from error
+    return table
 
+
+def _as_fields(row: Any) -> _Fields:
+    if isinstance(row, dict):
+        return row
+    if isinstance(row, chat.BaseMessage):
+        return dict(row.dump())
+    if isinstance(row, BaseModel):  # From a model context, or from OpenAI's SDK.
+        return row.model_dump(warnings=False)
+    return dict(row)
+
+
+def read_rows(table: list[_Fields], cast: Cast, doubts: list[str]) -> list[Row]:
     speakers = _speakers(table, cast)
     namesakes = _namesakes(speakers, cast, doubts)
     from_proxys_side = any(("user", name) in speakers for name in cast.agents)
     if _is_unnamed_autogen_0_2(table, speakers):
         doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
     reader = _Reader(cast, namesakes, from_proxys_side)
-    for number, row in enumerate(table, 1):
+    for number, row in _with_whole_replies(table, cast):
         try:
             reader.read(number, row)
         except Exception as error:
@@ -98,7 +117,7 @@ class _Reader:
         self.namesakes = namesakes
         self.from_proxys_side = from_proxys_side  # Then the role assistant may be a person's.
         self.log: list[Row] = []
-        self.call_names: dict[str, str] = {}  # By id, for old dumps.
+        self.old_dumps = _OldDumps()
         # The last row of calls that was no dump: who made them, and how far they are answered.
         self.caller = ""
         self.unanswered: list[FunctionCall] = []
@@ -116,7 +135,7 @@ class _Reader:
     # ---- Rows from message.dump() ----
 
     def _read_dump(self, number: int, row: _Fields) -> None:
-        message = self.cast.parse(self._modern(row))
+        message = self.cast.parse(self.old_dumps.complete(row))
         by_model = message.models_usage is not None
         if type(message) is chat.TextMessage:
             self.log.append(Row(number, Text(message.source, message.content, row), True, by_model))
@@ -125,30 +144,6 @@ class _Reader:
         if is_structured and _unordered(message.dump()["content"]) != _unordered(row["content"]):
             raise ValueError(f"its {row['type']} does not read back equal")  # As with an alias.
         self.log.append(Row(number, message, True, by_model))
-
-    def _modern(self, row: _Fields) -> _Fields:
-        """Add the fields that a dump from AutoGen 0.4 or 0.5 lacks."""
-        match row.get("type"), row.get("content"):
-            case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
-                self.call_names.update({call["id"]: call["name"] for call in calls})
-            case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
-                named = [{"name": self.call_names.get(r["call_id"], ""), **r} for r in results]
-                return {**row, "content": named}
-            case "HandoffMessage", _:
-                return {**row, "context": [self._modern(each) for each in row.get("context", [])]}
-            case "ToolCallSummaryMessage", _ if "results" not in row:
-                return {**self._last_calls_and_results(), **row}
-        return row
-
-    def _last_calls_and_results(self) -> _Fields:
-        if not self.log or not isinstance(self.log[-1].message, chat.ToolCallExecutionEvent):
-            return {"tool_calls": [], "results": []}
-        answers = self.log[-1].message
-        for row in reversed(self.log):
-            event = row.message
-            if isinstance(event, chat.ToolCallRequestEvent) and event.source == answers.source:
-                return {"tool_calls": event.content, "results": answers.content}
-        raise ValueError("its tool call is not logged")
 
     # ---- Rows of a speaker and a text, such as those of Chat Completions ----
 
@@ -159,7 +154,7 @@ class _Reader:
             return
         for response in row.get("tool_responses") or []:  # AutoGen 0.2 puts them in one row.
             self._read_result(number, response)
-        if role in ("tool", "function"):
+        if role in _RESULT_ROLES:
             if not row.get("tool_responses"):
                 self._read_result(number, row)
             return
@@ -213,6 +208,44 @@ class _Reader:
         self.answers.content.append(result)
 
 
+def _with_whole_replies(table: list[_Fields], cast: Cast) -> list[tuple[int, _Fields]]:
+    """Number the rows. Some apps store one reply as several rows, and those are joined."""
+
+    def is_result(numbered: tuple[int, _Fields]) -> bool:
+        return str(numbered[1].get("role")).lower() in _RESULT_ROLES
+
+    rows: list[tuple[int, _Fields]] = []
+    for are_results, group in groupby(enumerate(table, 1), is_result):
+        run = list(group)
+        if are_results and rows:
+            with suppress(AttributeError, LookupError, TypeError, ValueError):  # _Reader names it.
+                _join_last_reply(rows, [row for _, row in run], cast)
+        rows += run
+    return rows
+
+
+def _join_last_reply(rows: list[tuple[int, _Fields]], results: list[_Fields], cast: Cast) -> None:
+    """Join an agent's last rows, back to the earliest that one of the results answers."""
+    role, source = _role_and_source(rows[-1][1], cast)
+    if not (source in cast.agents or _is_unnamed_reply(rows[-1][1], role, source, cast)):
+        return
+    results = [each for row in results for each in row.get("tool_responses") or [row]]
+    first = len(rows) - 1
+    for place in reversed(range(len(rows))):
+        number, row = rows[place]
+        if _is_dump(row) or _role_and_source(row, cast) != (role, source):
+            break
+        for call in _calls(number, row):
+            if answer := next((each for each in results if _answers(each, call)), None):
+                results.remove(answer)
+                first = place
+    if first < len(rows) - 1:
+        text = "\n".join(filter(None, [_text(row.get("content")) for _, row in rows[first:]]))
+        calls = [call for number, row in rows[first:] for call in _calls(number, row)]
+        number, row = rows[first]
+        rows[first:] = [(number, {**row, "content": text, "tool_calls": calls})]
+
+
 def _is_dump(row: _Fields) -> bool:
     kind = str(row.get("type"))
     return "models_usage" in row or (kind != "TextMessage" and bool(_KIND.fullmatch(kind)))
@@ -262,41 +295,50 @@ def _is_unnamed_autogen_0_2(table: list[_Fields], speakers: list[tuple[str, str]
 
 
 def _namesakes(speakers: list[tuple[str, str]], cast: Cast, doubts: list[str]) -> set[str]:
-    """The agents whose name, on a row with the role user, stands for a user of the same name.
-
-    In AutoGen 0.2's history it stands for the agent, as the roles are from the proxy's side.
-    """
-    as_assistant = {name for role, name in speakers if role == "assistant"}
+    """The agents whose name, on a row with the role user, stands for a user of the same name."""
     if cast.kind != "agent":
-        return as_assistant & cast.agents.keys()
-
+        return {name for role, name in speakers if role == "assistant" and name in cast.agents}
     [agent] = cast.names
-    if ("user", agent) not in speakers or as_assistant == {agent}:
-        return {agent}
-    if {name for _, name in speakers} == {agent}:
-        return {agent}  # Nobody else speaks, so this is the user.
-    proxy_begins = speakers[0][1] != agent and agent not in as_assistant
-    if not (proxy_begins and as_assistant):
-        reading = "the agent's" if proxy_begins else "a user's"
+    return set() if _has_swapped_roles(speakers, agent, doubts) else {agent}
+
+
+def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: list[str]) -> bool:
+    """In AutoGen 0.2's history, the proxy has the role assistant and the agent the role user."""
+    assistants = {name for role, name in speakers if role == "assistant"}
+    is_never_a_user = ("user", agent) not in speakers
+    is_the_only_assistant = assistants == {agent}
+    is_the_only_name = {name for _, name in speakers} == {agent}
+    if is_never_a_user or is_the_only_assistant or is_the_only_name:
+        return False
+
+    looks_swapped = speakers[0][1] != agent and agent not in assistants
+    is_certain = looks_swapped and bool(assistants)
+    if not is_certain:
+        reading = "the agent's" if looks_swapped else "a user's"
         doubts.append(f"rows with the role user and the name {agent} are taken to be {reading}")
-    return set() if proxy_begins else {agent}
+    return looks_swapped
 
 
 def _calls(number: int, row: _Fields) -> list[FunctionCall]:
     listed = row.get("tool_calls") or []
     if not listed and row.get("function_call"):  # The API's older form.
         listed = [{"function": row["function_call"]}]
-    calls = []
-    for place, call in enumerate(listed):
-        if not isinstance(call, Mapping) or "function" not in call:
-            raise ValueError("its tool_calls are not a list of function calls")
-        name, arguments = call["function"]["name"], call["function"].get("arguments")
-        if not isinstance(name, str):
-            raise ValueError("its tool call has no name")
-        if not isinstance(arguments, str):  # Some servers store them parsed.
-            arguments = json.dumps(arguments or {}, ensure_ascii=False)
-        calls.append(FunctionCall(str(call.get("id") or f"call_{number}_{place}"), arguments, name))
-    return calls
+    return [_call(call, f"call_{number}_{place}") for place, call in enumerate(listed)]
+
+
+def _call(call: Any, default_id: str) -> FunctionCall:
+    if isinstance(call, FunctionCall):  # Of a reply that was joined.
+        return call
+    if isinstance(call, BaseModel):  # People put the SDK's tool_calls into a dict of their own.
+        call = call.model_dump(warnings=False)
+    if not isinstance(call, Mapping) or "function" not in call:
+        raise ValueError("its tool_calls are not a list of function calls")
+    name, arguments = call["function"]["name"], call["function"].get("arguments")
+    if not isinstance(name, str):
+        raise ValueError("its tool call has no name")
+    if not isinstance(arguments, str):  # Some servers store them parsed.
+        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    return FunctionCall(str(call.get("id") or default_id), arguments, name)
 
 
 def _answers(result: _Fields, call: FunctionCall) -> bool:

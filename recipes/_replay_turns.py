@@ -8,7 +8,7 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
-from recipes._replay_rows import Cast, Row, Text, unusable
+from ._replay_rows import Cast, Row, Text, unusable
 
 _CUT = "The tool call was interrupted, and its outcome is unknown."
 
@@ -17,7 +17,7 @@ def assign_turns(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
     """Return the rows that the target would hold, with their speakers and results filled in."""
     log = _match_calls(log, cast, doubts)
     _name_speakers(log, cast, doubts)
-    log = [row for row in log if type(row.message) is not chat.UserInputRequestedEvent]
+    log = [row for row in log if not _is_request(row)]
 
     if len({row.message.source for row in log}) > 1 and not any(row.speaker for row in log):
         doubts.append("no participant speaks in the log, so an agent may have been renamed")
@@ -50,24 +50,26 @@ def _name_speakers(log: list[Row], cast: Cast, doubts: list[str]) -> None:
     rows = [row for row in log if not row.in_tool]
     if not rows:
         return
-    logs_requests = any(type(row.message) is chat.UserInputRequestedEvent for row in rows)
-    first_source = rows[0].message.source
-    tasks_name = "user" if first_source in cast.agents else first_source
-    asked = None
-    for row in rows:
+    logs_requests = any(map(_is_request, rows))
+    opener = rows[0].message.source
+    tasks_name = "user" if opener in cast.agents else opener
+
+    def is_an_answer(previous: Row, row: Row) -> bool:
         source = row.message.source
-        if type(row.message) is chat.UserInputRequestedEvent:
-            asked = source
-            continue
-        if source in cast.agents or source == asked:
-            row.speaker = source
-        elif source in cast.names and row is not rows[0]:
-            unannounced_answer = not logs_requests and source != tasks_name
-            if unannounced_answer or not row.is_dump:
-                row.speaker = source
-        asked = None
+        was_asked = _is_request(previous) and previous.message.source == source
+        # With no request to go by, a proxy's row is its answer unless it is named like the tasks.
+        is_unannounced = not row.is_dump or (not logs_requests and source != tasks_name)
+        return was_asked or (source in cast.names and is_unannounced)
+
+    for previous, row in zip([None, *rows], rows, strict=False):
+        if row.message.source in cast.agents or (previous and is_an_answer(previous, row)):
+            row.speaker = row.message.source
     if not logs_requests and _may_end_in_an_answer(rows, cast):
         _read_the_last_row(rows[-1], doubts)
+
+
+def _is_request(row: Row) -> bool:
+    return type(row.message) is chat.UserInputRequestedEvent
 
 
 def _may_end_in_an_answer(rows: list[Row], cast: Cast) -> bool:
@@ -116,7 +118,7 @@ def _match_calls(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
             logged = []
             dropped.update(range(index + 1, end))
             doubts += stream.doubts()
-        row.results = _with_interrupted(event.content, logged)
+        row.results = with_interrupted(event.content, logged)
         for inner in log[index + 1 : end]:
             inner.in_tool = row.is_dump  # Only AutoGen streams. Other logs can have a late result.
     return [row for index, row in enumerate(log) if index not in dropped]
@@ -138,7 +140,7 @@ def _find_results(
     return None
 
 
-def _with_interrupted(
+def with_interrupted(
     calls: list[FunctionCall], logged: list[FunctionExecutionResult]
 ) -> list[FunctionExecutionResult]:
     answered = {result.call_id for result in logged}

@@ -5,19 +5,43 @@ This rewrites the snapshot as the new team would have saved it, and restores tha
 
 import json
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.messages import BaseChatMessage
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from state_persistence import StandIn, StateError, restore, run_program, snapshot
+from state_persistence import (
+    _FORMAT,
+    _KEY,
+    StandIn,
+    StateError,
+    _differences,
+    _inspect,
+    _moves,
+    _OtherTeamError,
+    _parse,
+    _printable,
+    _refusing,
+    _setup,
+    _side_by_side,
+    _to_json,
+    restore,
+    run_program,
+    snapshot,
+)
 
-_KEY = "state_persistence"
-_MAX_BYTES = 256 * 2**20
+if not __package__:  # This file is run by its path. The import below needs a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from .transcript import _said_in_public
+
+_INNER_TEAM = (
+    " An inner team's participants cannot change. Give a new name to the tool or the participant"
+    " that holds it: the inner team then starts afresh, and the rest is carried over."
+)
 _Json = dict[str, Any]
 
 
@@ -25,48 +49,41 @@ async def carry_over(
     target: ChatAgent | Team, data: bytes, *, renamed: Mapping[str, str] | None = None
 ) -> list[str]:
     """Load a snapshot into a fresh target with other participants. Return what changed."""
-    try:
-        document = _parse(data)
+    document = _document(data)
+    with _refusing("the state is malformed"):
         old, new = _saved_names(document), await _names(target)
         renames = _renames(renamed or {}, old, new)
         kept = [renames.get(name, name) for name in old]
         changes = [f"{before} was renamed to {after}" for before, after in renames.items()]
         if isinstance(target, Team) and (renames or kept != new):
-            _check_kind(document, target)
+            await _check_kind(document, target)
         if renames:
             _rename(document, renames)
         if kept != new and isinstance(target, Team):
-            changes += _differences(kept, new)
+            changes += _differences(kept, new) + _moves(kept, new)
             changes += await _reseat(document, target, kept, new)
+        changes += await _adopt(document, target)
         if changes:
-            data = json.dumps(document, ensure_ascii=False).encode(errors="backslashreplace")
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise StateError(f"the state is malformed ({type(error).__name__}).") from error
+            data = _to_json(document)
 
-    await restore(target, data, allow_changes=True)
+    try:
+        await restore(target, data, allow_changes=True)
+    except _OtherTeamError as error:  # Its own advice is to use this recipe.
+        raise StateError(error.args[0] + _INNER_TEAM) from error
     if set(kept) - set(new) and set(new) - set(kept):
         doubt = f"{target.name} both lost and gained participants ({', '.join(changes)})."
-        warnings.warn(f"{doubt} If one was renamed, pass it in renamed.", stacklevel=2)
+        warnings.warn(f"{_printable(doubt)} If one was renamed, pass it in renamed.", stacklevel=2)
     return changes
 
 
-def _parse(data: bytes) -> _Json:
-    if not isinstance(data, bytes | bytearray | str):
-        raise StateError(f"carry_over takes JSON as bytes, not a {type(data).__name__}.")
-    if len(data) > _MAX_BYTES:
-        raise StateError("the state is over the limit of 256 MiB.")
-    try:
-        document = json.loads(data)
-    except ValueError as error:
-        raise StateError(f"the state is empty, cut short or not JSON ({error}).") from error
-    if not isinstance(document, dict) or _KEY not in document:
+def _document(data: bytes) -> _Json:
+    state, setups = _parse(data, "carry_over")
+    if not setups:
         raise StateError(
             "this is no snapshot. A bare state does not show the order of its participants, "
             "so load it into the old team and take a snapshot of that."
         )
-    if document[_KEY]["format"] != 1:
-        raise StateError(f"format {document[_KEY]['format']} is unknown to this recipe. Update it.")
-    return document
+    return {**state, _KEY: {"format": _FORMAT, "setup": setups}}
 
 
 def _saved_names(document: _Json) -> list[str]:
@@ -81,19 +98,60 @@ async def _names(target: ChatAgent | Team) -> list[str]:
     return list((await target.save_state())["agent_states"])[:-1]  # The last is the manager.
 
 
-def _check_kind(document: _Json, team: Team) -> None:
+async def _check_kind(document: _Json, team: Team) -> None:
     saved, kind = document[_KEY]["setup"][0]["kind"], type(team).__name__
     if not isinstance(team, RoundRobinGroupChat | SelectorGroupChat | Swarm):
         raise StateError(f"the participants of a {kind} cannot be changed.")
-    if saved != kind:
+    *_, manager = (await team.save_state())["agent_states"]
+    if manager not in document.get("agent_states", ()):
         raise StateError(f"the state belongs to {saved}, not to {kind}.")
 
 
-def _differences(old: list[str], new: list[str]) -> list[str]:
-    changes = [f"{name} was removed" for name in old if name not in new]
-    changes += [f"{name} was added" for name in new if name not in old]
-    before, after = [name for name in old if name in new], [name for name in new if name in old]
-    return changes + [f"{a} was moved" for a, b in zip(before, after, strict=True) if a != b]
+# ---- Another class, or another name for a team ----
+
+
+async def _adopt(document: _Json, target: ChatAgent | Team) -> list[str]:
+    """Note the target's classes and its teams' names in the document, wherever the states fit."""
+    setups = [_setup(part) for part in await _inspect(target)]
+    own = {**await target.save_state(), _KEY: {"setup": setups}}
+    changes = [change for pair in _snapshots(document, own) for change in _adopt_owners(*pair)]
+    return list(dict.fromkeys(changes))
+
+
+def _snapshots(saved: _Json, own: _Json) -> Iterator[tuple[_Json, _Json]]:
+    """Each snapshot that both have, such as those of sub-agents that full_state saved."""
+    if _KEY in saved and _KEY in own:
+        yield saved, own
+    for key in own:
+        if isinstance(own[key], dict) and isinstance(saved.get(key), dict):
+            yield from _snapshots(saved[key], own[key])
+
+
+def _adopt_owners(saved: _Json, own: _Json) -> Iterator[str]:
+    states = (
+        (old, new)
+        for _, old, new in _side_by_side("", saved, own)
+        if not new.keys() & {"message_buffer", "message_thread"}  # These have no setup.
+    )
+    setups = zip(saved[_KEY]["setup"], own[_KEY]["setup"], strict=False)
+    for (old, new), (old_state, new_state) in zip(setups, states, strict=False):
+        if not _fits(old_state, new_state):
+            return  # restore() says what differs.
+        if "agent_states" in new_state and old["name"] != new["name"]:
+            yield f"{old['name']} was renamed to {new['name']}"
+            old["name"] = new["name"]
+        if "inner_team_state" in new_state:
+            old["participants"] = new["participants"]  # The name of a society's team.
+        if old["kind"] != new["kind"]:
+            yield f"{new['name']}'s class changed from {old['kind']} to {new['kind']}"
+            old["kind"] = new["kind"]
+
+
+def _fits(saved: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    """Whether both are of one type, and the target has a place for all that was saved."""
+    has_each_key = saved.keys() - {_KEY, "full_state"} <= own.keys()  # restore() warns of that one.
+    same_seats = set(saved.get("agent_states", ())) == set(own.get("agent_states", ()))
+    return saved.get("type") == own.get("type") and has_each_key and same_seats
 
 
 # ---- Renaming ----
@@ -205,20 +263,9 @@ def _by_participant(setups: list[_Json]) -> list[list[_Json]]:
 
 
 def _public(thread: list[_Json], team: Any) -> list[_Json]:
-    """What every participant was sent: no event, and nothing that a tool's sub-agent said."""
     factory = team._message_factory  # The one private read: only it knows the custom types.
-    said: list[_Json] = []
-    calls = defaultdict(list)  # For each agent's open calls, how much was said before them.
-    for dump in thread:
-        if dump["type"] == "ToolCallRequestEvent":
-            calls[dump["source"]].append(len(said))
-        elif dump["type"] == "ToolCallExecutionEvent" and calls[dump["source"]]:
-            del said[calls[dump["source"]].pop() :]
-        elif dump["type"] == "HandoffMessage":
-            said.append({**dump, "context": []})
-        elif isinstance(factory.create(dump), BaseChatMessage):
-            said.append(dump)
-    return said
+    said = _said_in_public(thread, factory)
+    return [{**dump, "context": []} if dump["type"] == "HandoffMessage" else dump for dump in said]
 
 
 def _next_speaker(manager: _Json, names: list[str]) -> Any:

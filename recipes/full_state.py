@@ -26,6 +26,7 @@ from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
 from state_persistence import (
     StandIn,
+    _left_out,
     _LostPartWarning,
     _manager,
     _stateful_tools,
@@ -217,8 +218,8 @@ async def _workbench_part(workbench: Workbench) -> _Part:
         try:
             return await workbench.save_state()
         except Exception as error:  # As in the script, this is no reason to lose the turn.
-            loss = f"AutoGen's state leaves out part of {kind}, so a resume may not be exact."
-            warnings.warn(f"{loss} Its save_state raised {type(error).__name__}.", stacklevel=2)
+            cause = f"Its save_state raised {type(error).__name__}."
+            warnings.warn(f"{_left_out(kind)} {cause}", stacklevel=2)
             return None
 
     names = sorted(tool["name"] for tool in await workbench.list_tools())

@@ -9,7 +9,6 @@ import asyncio
 import atexit
 import json
 import os
-import re
 import sqlite3
 import threading
 import time
@@ -19,11 +18,22 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from autogen_agentchat.base import TaskResult
-from autogen_agentchat.messages import BaseChatMessage, BaseMessage, ModelClientStreamingChunkEvent
+from autogen_agentchat.messages import BaseMessage, ModelClientStreamingChunkEvent
 from filelock import AsyncFileLock
 
-from recipes.replay import replay
-from state_persistence import _exists, _make_folder, build_agent, choose_model, run_program
+from state_persistence import (
+    _check_reply,
+    _exists,
+    _make_folder,
+    build_agent,
+    choose_model,
+    run_program,
+)
+
+if not __package__:  # This file is run by its path. The import below needs a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from .replay import replay
 
 _Item = TypeVar("_Item")
 _TIMEOUT_SECONDS = 30
@@ -147,10 +157,8 @@ if hasattr(os, "register_at_fork"):
 async def _refuse_broken(stream: AsyncIterable[_Item]) -> AsyncGenerator[_Item, None]:
     """Keep out of the log a message that would spoil every later turn."""
     async for item in stream:
-        if isinstance(item, BaseChatMessage) and not item.to_text().strip():
-            raise ValueError("the model sent an empty reply")
-        if isinstance(item, BaseMessage) and re.search(r"[\ud800-\udfff]", item.to_text()):
-            raise ValueError("a message holds half an emoji, which no later request could carry")
+        if isinstance(item, BaseMessage):
+            _check_reply([item], "a message")
         yield item
 
 

@@ -20,32 +20,47 @@ from autogen_core.model_context import (
     UnboundedChatCompletionContext,
 )
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage
-from autogen_core.tools import BaseTool, StaticWorkbench, Workbench
+from pydantic import BaseModel
 from pydantic_core import to_json
 
-from recipes._replay_rows import Cast, Message, Row, Text, read_rows
-from recipes._replay_turns import assign_turns, last_spoken, next_in_turn
-from state_persistence import StateError, restore
+from state_persistence import (
+    StateError,
+    _everyone,
+    _has_tool_state,
+    _holds_messages,
+    _inherits,
+    _left_out,
+    _printable,
+    _stateful_tools,
+    restore,
+)
+
+from ._replay_context import is_a_context, read_context
+from ._replay_rows import Cast, Message, Row, Text, as_table, read_rows
+from ._replay_turns import assign_turns, last_spoken, next_in_turn
 
 _FACTORY = chat.MessageFactory()
 _TEAMS = {RoundRobinGroupChat: "round robin", SelectorGroupChat: "selector", Swarm: "swarm"}
 _Dump = dict[str, Any]
 
 
-async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Resume from message dumps or Chat Completions rows, with no model call and no tool run."""
+async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | BaseModel]) -> None:
+    """Resume from messages, their dumps or plain rows, with no model call and no tool run."""
     cast, agents = await _inspect(target)
     doubts = await _doubts_about(target, agents)
-    log = assign_turns(read_rows(rows, cast, doubts), cast, doubts)
+    table = as_table(rows)
 
     state = json.loads(json.dumps(await target.save_state()))
-    if cast.kind == "agent":
-        histories = {target.name: await _history(target.name, log, doubts)}
-        contexts = {target.name: state["llm_context"]}
+    contexts = {name: _context_within(state, name) for name in agents}
+    if is_a_context(table):
+        history = read_context(table, cast)
+        histories = {target.name: _without_initial(history, contexts[target.name])}
     else:
-        histories = await _fill_team(state, log, cast, agents, doubts)
-        seats = state["agent_states"]
-        contexts = {name: seats[name]["agent_state"]["llm_context"] for name in histories}
+        log = assign_turns(read_rows(table, cast, doubts), cast, doubts)
+        if cast.kind == "agent":
+            histories = {target.name: await _history(target.name, log, doubts)}
+        else:
+            histories = await _fill_team(state, log, cast, agents, doubts)
     for name, context in contexts.items():
         if "messages" in context:
             context["messages"] += histories.pop(name)
@@ -59,14 +74,26 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any]]) ->
 
 async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
     for doubt in dict.fromkeys(doubts):
-        warnings.warn(f"The replay of {name} may not be exact: {doubt}.", stacklevel=3)
+        warnings.warn(f"The replay of {name} may not be exact: {_printable(doubt)}.", stacklevel=3)
     for agent in agents.values():
-        if await _has_tool_state(agent):  # In the script's words, which programs filter on.
-            loss = f"AutoGen's state leaves out part of {agent.name}, so a resume may not be exact."
-            warnings.warn(f"{loss} A log does not restore the state of its tools.", stacklevel=3)
+        if await _has_tool_state(agent):
+            cause = "A log does not restore the state of its tools."
+            warnings.warn(f"{_left_out(agent.name)} {cause}", stacklevel=3)
 
 
 # ---- From messages to a state ----
+
+
+def _context_within(state: _Dump, name: str) -> Any:
+    if "agent_states" in state:
+        state = state["agent_states"][name]["agent_state"]
+    return state["llm_context"]
+
+
+def _without_initial(history: list[_Dump], context: _Dump) -> list[_Dump]:
+    """get_messages() gives the initial_messages too, and the fresh context has them already."""
+    initial = context.get("messages", [])
+    return history[len(initial) :] if history[: len(initial)] == initial else history
 
 
 async def _history(name: str, log: list[Row], doubts: list[str]) -> list[_Dump]:
@@ -183,8 +210,7 @@ async def _inspect(target: Any) -> tuple[Cast, dict[str, AssistantAgent]]:
         if not isinstance(member, AssistantAgent):
             what = f"{member.name}, a {type(member).__name__}"
             raise StateError(f"A log cannot describe {what}. Use a snapshot.")
-        context = member.model_context
-        if context._messages not in ([], context._initial_messages):
+        if _holds_messages(member.model_context):
             raise StateError(f"{member.name} already holds a conversation. Build a new one.")
         agents[member.name] = member
 
@@ -218,50 +244,25 @@ async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> list[
 
 
 async def _keeps_more_than_messages(context: ChatCompletionContext) -> bool:
-    has_own_add = type(context).add_message is not ChatCompletionContext.add_message
+    has_own_add = not _inherits(context, ChatCompletionContext.add_message)
     return has_own_add or (await context.save_state()).keys() != {"messages"}
-
-
-async def _has_tool_state(agent: AssistantAgent) -> bool:
-    if any(type(tool).save_state_json is not BaseTool.save_state_json for tool in _tools(agent)):
-        return True
-    return any([await _has_own_state(workbench) for workbench in agent._workbench])
-
-
-async def _has_own_state(workbench: Workbench) -> bool:
-    if type(workbench).save_state is StaticWorkbench.save_state:
-        return False
-    try:
-        return bool((await workbench.save_state()).keys() - {"type", "version"})
-    except Exception:
-        return True
 
 
 async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {name: [] for name in _handoff_targets(agent)}
     for workbench in agent._workbench:
         names |= {schema["name"]: [] for schema in await workbench.list_tools()}
-    return names | {tool.name: _names_within(tool) for tool in _tools(agent)}
+        for tool in _stateful_tools(workbench):
+            if hasattr(tool, "_task_runner"):
+                names[tool.name] = _names_within(tool._task_runner)
+    return names
 
 
-def _names_within(part: Any) -> list[str]:
-    """The names under which the agents in a tool, an agent or a team can speak, at any depth."""
-    inner = [*getattr(part, "_participants", []), *_tools(part)]
-    for attribute in ("_task_runner", "_wrapped_agent", "_team"):
-        if hasattr(part, attribute):
-            inner.append(getattr(part, attribute))
-    names = [name for each in inner for name in _names_within(each)]
-    if isinstance(part, ChatAgent):
-        names.append(part.name)
-    if hasattr(part, "_group_chat_manager_name"):  # Magentic-One's orchestrator speaks too.
-        names.append(part._group_chat_manager_name)
+def _names_within(target: ChatAgent | Team) -> list[str]:
+    """The names under which an agent or a team, and all within it, can speak."""
+    # A team speaks under its manager's name, as Magentic-One's orchestrator does.
+    names = (getattr(each, "_group_chat_manager_name", each.name) for each in _everyone(target))
     return list(dict.fromkeys(names))
-
-
-def _tools(agent: object) -> list[BaseTool[Any, Any]]:
-    workbenches = agent._workbench if isinstance(agent, AssistantAgent) else []
-    tools = [tool for workbench in workbenches for tool in getattr(workbench, "_tools", [])]
-    return [tool for tool in tools if isinstance(tool, BaseTool)]
 
 
 def _handoff_targets(agent: AssistantAgent) -> dict[str, str]:

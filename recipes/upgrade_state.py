@@ -12,7 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from state_persistence import StateError, _exists, _read, _to_json, _write, run_program
+from state_persistence import (
+    _KEY,
+    StateError,
+    _check_is_state,
+    _exists,
+    _read,
+    _refusing,
+    _to_json,
+    _write,
+    run_program,
+)
 
 _MANAGERS = {
     "RoundRobinManagerState": "RoundRobinGroupChatManager",
@@ -24,20 +34,17 @@ _MANAGERS = {
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """Return a copy that AutoGen 0.7 loads. A current state comes back equal."""
-    if not isinstance(state, dict) or not state:
-        raise StateError("this is JSON, but not the state of an agent or a team.")
-    try:
+    _check_is_state(state)
+    with _refusing("the state is malformed"):
         state = copy.deepcopy(state)
         _upgrade(state)
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise StateError(f"the state is malformed ({error!r}).") from error
     return state
 
 
 def _upgrade(state: dict[str, Any]) -> None:
     match state.get("type"):
         case "AssistantAgentState":
-            _name_results(state["llm_context"].get("messages", []))
+            _complete(state["llm_context"].get("messages", []))
         case "SocietyOfMindAgentState":
             _upgrade(state["inner_team_state"])
         case "TeamState":
@@ -45,8 +52,7 @@ def _upgrade(state: dict[str, Any]) -> None:
             members = state["agent_states"].values()
             [manager] = [member for member in members if "message_thread" in member]
             _upgrade_graph(manager)
-            _name_results(manager["message_thread"])
-            _fill_summaries(manager["message_thread"])
+            _complete(manager["message_thread"])
             for member in members:
                 if member is not manager:
                     _upgrade(member["agent_state"])
@@ -76,40 +82,45 @@ def _upgrade_graph(manager: dict[str, Any]) -> None:
                 table[node] = {node: value}
 
 
-def _name_results(messages: list[dict[str, Any]]) -> None:
-    """A tool result now carries the name of its call. Ids can recur, so the latest call counts."""
-    names = {}
-    for message in messages:
-        kind, content = message["type"], message.get("content")
-        if kind in ("AssistantMessage", "ToolCallRequestEvent") and isinstance(content, list):
-            names.update({call["id"]: call["name"] for call in content})
-        elif kind in ("FunctionExecutionResultMessage", "ToolCallExecutionEvent"):
-            for result in message["content"]:
-                result.setdefault("name", names.get(result["call_id"], ""))
-        elif kind == "HandoffMessage":
-            _name_results(message.get("context", []))
+class _OldDumps:
+    """Adds the fields that a dump from AutoGen 0.4 or 0.5 lacks, from the dumps before it."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # By the call's id. Ids can recur, so the latest counts.
+        self._calls: dict[object, list[Any]] = {}  # The latest of each speaker.
+        self._results: dict[object, list[Any]] = {}
+
+    def complete(self, dump: dict[str, Any]) -> dict[str, Any]:
+        source = dump.get("source")
+        match dump["type"], dump.get("content"):
+            case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
+                self._names.update({call["id"]: call["name"] for call in calls})
+                self._calls[source] = calls
+            case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
+                self._results[source] = named = [self._named(result) for result in results]
+                return {**dump, "content": named}
+            case "HandoffMessage", _ if "context" in dump:
+                return {**dump, "context": list(map(_OldDumps().complete, dump["context"]))}
+            case "ToolCallSummaryMessage", _:
+                calls, results = self._calls.pop(source, []), self._results.pop(source, [])
+                return {"tool_calls": calls, "results": results, **dump}
+        return dump
+
+    def _named(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {"name": self._names.get(result["call_id"], ""), **result}
 
 
-def _fill_summaries(thread: list[dict[str, Any]]) -> None:
-    """A summary now repeats the calls and the results that came just before it."""
-    latest = {}
-    for message in thread:
-        kind, source = message["type"], message["source"]
-        latest[kind, source] = message.get("content")
-        if kind == "ToolCallSummaryMessage":
-            message.setdefault("tool_calls", latest.pop(("ToolCallRequestEvent", source), []))
-            message.setdefault("results", latest.pop(("ToolCallExecutionEvent", source), []))
+def _complete(dumps: list[dict[str, Any]]) -> None:
+    dumps[:] = map(_OldDumps().complete, dumps)
 
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
     """A buffer holds the thread's last messages, so match its summaries from the end."""
-    _name_results(buffer)
     earlier = reversed(thread)
     for message in reversed(buffer):
         if message["type"] == "ToolCallSummaryMessage":
-            twin = next((each for each in earlier if message.items() <= each.items()), message)
-            message.setdefault("tool_calls", twin.get("tool_calls", []))
-            message.setdefault("results", twin.get("results", []))
+            message.update(next((each for each in earlier if message.items() <= each.items()), {}))
+    _complete(buffer)
 
 
 def _unwrap(document: Any) -> tuple[Any, str]:
@@ -130,7 +141,7 @@ def _states_within(value: Any, steps: list[str]) -> list[tuple[Any, str]]:
             return _states_within(json.loads(value), ["a JSON string", *steps])
     if not isinstance(value, dict):
         return []
-    if str(value.get("type")).endswith("State") or "state_persistence" in value:
+    if str(value.get("type")).endswith("State") or _KEY in value:
         return [(value, " in ".join(steps))]
     found = []
     for key, inner in value.items():
@@ -144,10 +155,10 @@ async def _main() -> None:
     parser.add_argument("new", type=Path, help="the file to write, which must not exist yet")
     args = parser.parse_args()
     try:
-        state, place = _unwrap(json.loads(_read(args.old)))
+        data = _read(args.old)
+        with _refusing("it is not JSON"):
+            state, place = _unwrap(json.loads(data))
         data = _to_json(upgrade(state))
-    except (ValueError, RecursionError) as error:
-        raise StateError(f"Cannot upgrade {args.old}: it is not JSON ({error}).") from error
     except StateError as error:
         raise StateError(f"Cannot upgrade {args.old}: {error}") from error
     if _exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
