@@ -112,8 +112,8 @@ async def _check_kind(document: _Json, team: Team) -> None:
 
 async def _adopt(document: _Json, target: ChatAgent | Team) -> list[str]:
     """Note the target's classes and its teams' names in the document, wherever the states fit."""
-    setups = [_setup(part) for part in await _inspect(target)]
-    own = {**await target.save_state(), _KEY: {"setup": setups}}
+    own = dict(await target.save_state())  # First, as it sets up a team for _inspect().
+    own[_KEY] = {"setup": [_setup(part) for part in await _inspect(target)]}
     changes = [change for pair in _snapshots(document, own) for change in _adopt_owners(*pair)]
     return list(dict.fromkeys(changes))
 

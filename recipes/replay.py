@@ -53,8 +53,8 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | Ba
     state = json.loads(json.dumps(await target.save_state()))
     contexts = {name: _context_within(state, name) for name in agents}
     if is_a_context(table):
-        history = read_context(table, cast)
-        histories = {target.name: _without_initial(history, contexts[target.name])}
+        histories = {target.name: read_context(table, cast)}
+        contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
     else:
         log = assign_turns(read_rows(table, cast, doubts), cast, doubts)
         if cast.kind == "agent":
@@ -88,12 +88,6 @@ def _context_within(state: _Dump, name: str) -> Any:
     if "agent_states" in state:
         state = state["agent_states"][name]["agent_state"]
     return state["llm_context"]
-
-
-def _without_initial(history: list[_Dump], context: _Dump) -> list[_Dump]:
-    """get_messages() gives the initial_messages too, and the fresh context has them already."""
-    initial = context.get("messages", [])
-    return history[len(initial) :] if history[: len(initial)] == initial else history
 
 
 async def _history(name: str, log: list[Row], doubts: list[str]) -> list[_Dump]:

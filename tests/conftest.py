@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 from loopback import ModelServer, completion
-from workers import database, launch  # noqa: F401
 
 from state_persistence import choose_model
 

@@ -48,24 +48,23 @@ async def test_a_block_of_the_manual_runs_without_an_error_or_a_warning(number):
     await execute(MANUAL[number], model=model, agent=agent(), build=lambda: agent(model=model))
 
 
-async def test_agent_framework_sends_the_earlier_conversation_and_its_tool_call():
-    framework = pytest.importorskip("agent_framework")
-
-    class Client(framework.BaseChatClient):
-        async def _inner_get_response(self, *, messages, **_):
-            sent.extend(messages)
-            return framework.ChatResponse(messages=framework.Message("assistant", ["Fine."]))
+async def test_agent_frameworks_own_client_sends_the_earlier_conversation(server, monkeypatch):
+    pytest.importorskip("agent_framework_openai")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "not-needed")
+    server.answer = lambda request: (200, {"id": "r", "model": "m", "created_at": 0, "output": []})
 
     model = scripted([FunctionCall("c1", '{"city": "Oslo"}', "weather")], "It is sunny.")
     old = agent(model=model, tools=[weather], reflect_on_tool_use=True)
     task = MultiModalMessage(source="ann", content=["Here?", Image(PIL.Image.new("RGB", (1, 1)))])
     await save(await talked(old, task), "chat.json")
+    await execute(MOVING)
 
-    sent, moved = [], (await execute(MOVING))["moved"]
-    await framework.Agent(Client()).run("And tomorrow?", session=moved)
-    assert [m.role for m in sent] == ["user", "assistant", "tool", "assistant", "user"]
-    (text, image), [call], [result], [reply], [new] = (m.contents for m in sent)
-    assert (text.text, image.media_type, sent[0].author_name) == ("Here?", "image/png", "ann")
-    assert (call.call_id, call.name, call.parse_arguments()) == ("c1", "weather", {"city": "Oslo"})
-    assert (result.call_id, result.result) == ("c1", "Sunny in Oslo")
-    assert (reply.text, new.text) == ("It is sunny.", "And tomorrow?")
+    asked, call, result, reply, new = server.requests[-1]["input"]
+    text, image = asked["content"]
+    assert (asked["role"], text["text"]) == ("user", "Here?")
+    assert image["image_url"].startswith("data:image/png")
+    assert (call["call_id"], call["name"]) == (result["call_id"], "weather") == ("c1", "weather")
+    assert (call["arguments"], result["output"]) == ('{"city": "Oslo"}', "Sunny in Oslo")
+    assert (reply["role"], reply["content"][0]["text"]) == ("assistant", "It is sunny.")
+    assert new["content"][0]["text"] == "What did we talk about?"

@@ -1,7 +1,9 @@
 """Undo, fork and runs of one turn at a time. test_checkpoint_kills.py has the kills."""
 
 import asyncio
+import errno
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,19 @@ from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core.memory import MemoryContent
 from filelock import FileLock
 from stateful import notes
-from support import FakeModel, agent, finish, run, start, talked, team, user_texts
+from support import (
+    FIXTURES,
+    FakeModel,
+    agent,
+    call,
+    finish,
+    posix_only,
+    run,
+    start,
+    talked,
+    team,
+    user_texts,
+)
 
 from recipes.checkpoints import checkpointed, history, run_turns
 from state_persistence import StateError, load
@@ -206,8 +220,61 @@ asyncio.run(main(*sys.argv[1:]))
 
 
 def test_the_program_shows_an_undo_and_a_run_that_goes_on():
-    done = run("-m", "recipes.checkpoints")
+    done = call("recipes.checkpoints")
     notice, undo, first, second = done.stdout.split("\n--- ")
     assert (done.returncode, done.stderr) == (0, "") and "stand-in" in notice
     assert undo.endswith("Your favorite color is teal.\n")
     assert "critic:" in first and "editor:" not in first and "editor:" in second
+
+
+@pytest.mark.parametrize("code", [errno.EACCES, errno.EMFILE])
+async def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(monkeypatch, code):
+    def refuse(*args):
+        raise OSError(code, os.strerror(code))
+
+    await turn("kept")
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(os, "listdir", refuse)
+        patch.setattr(os, "scandir", refuse)
+        await turn("blank", keep=1)
+    assert [await said(path) for path in history("chat")] == [["kept"]]
+
+
+@posix_only
+async def test_a_new_folders_name_is_flushed(monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda handle: flushed.append(os.fstat(handle).st_ino))
+    await turn("a", "users/ann")
+    assert flushed[:2] == [os.stat(".").st_ino, os.stat("users").st_ino]
+
+
+async def test_the_stop_button_pauses_a_run():
+    button = conditions.ExternalTermination()
+
+    def build():
+        return trio(condition=button | conditions.SourceMatchTermination(["c"]))
+
+    async for _ in run_turns(build, "run", "Begin."):
+        if len(history("run")) == 1:
+            button.set()  # As in AutoGen, it is read when the next turn ends.
+    assert history("run")[-1].name == "checkpoint-000002.json"
+    button.set()  # Now it fires together with the other condition.
+    assert await speakers(build, "run") == ["c"]
+    assert await speakers(build, "run") == []
+
+
+async def test_a_turn_with_no_message_is_stored_and_the_run_goes_on():
+    def build():
+        silent = conditions.SourceMatchTermination(["a"])  # It ends on what it is told.
+        return team(["a", team(name="inner", termination_condition=silent), "b"], max_turns=1)
+
+    results = [result async for result in run_turns(build, "run", "Begin.", limit=3)]
+    assert results[1].messages == [] and results[2].messages[-1].source == "b"
+
+
+async def test_the_released_names_of_checkpoints_keep_their_meaning():
+    os.mkdir("run")
+    shutil.copy(FIXTURES / "format-1-team.json", "run/checkpoint-000007.json")
+    assert len(await speakers(lambda: team(max_turns=1), "run", limit=1)) == 1
+    shutil.copy(FIXTURES / "format-1-team.json", "run/checkpoint-000009-ended.json")
+    assert await speakers(lambda: team(max_turns=1), "run") == []

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import shutil
+import signal
 import sqlite3
 import threading
 import time
@@ -140,3 +142,10 @@ async def test_the_first_message_waits_for_another_writer_of_a_new_file(monkeypa
         assert await asyncio.to_thread(waiting.wait, 20)
     await first
     assert texts() == ["Hi"]
+
+
+@posix_only
+def test_after_a_sigterm_the_file_alone_holds_the_log():
+    code = "say(*map(str, range(50))); os.kill(os.getpid(), signal.SIGTERM)"
+    assert finish(start("-c", PRELUDE + code)).returncode == -signal.SIGTERM
+    assert texts(shutil.copy("log.db", "copy.db")) == list(map(str, range(50)))

@@ -11,6 +11,7 @@ import pytest
 from autogen_agentchat.messages import MultiModalMessage, StructuredMessage
 from autogen_core import FunctionCall, Image
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
+from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage
 from autogen_core.tools import FunctionTool
 from autogen_ext.agents.openai import OpenAIAgent
@@ -232,3 +233,22 @@ async def test_a_format_1_file_keeps_opening():
     stored = json.loads((FIXTURES / "format-1-agent.json").read_bytes())
     assert (await target.save_state())["llm_context"] == stored["llm_context"]
     assert notes.content == memory("Likes tea.").content
+
+
+async def test_the_history_of_autogens_own_agent_skips_the_slow_encoder():
+    target = await talked(agent(memory=[memory("Tea.")]), f"Mine: {TEXT}")
+    with mock.patch.object(json, "dumps", wraps=json.dumps) as dumps:
+        data = await snapshot(target)
+    assert "Mine" not in str(dumps.call_args_list)
+    assert json.loads(data)["llm_context"] == (await target.save_state())["llm_context"]
+
+
+@pytest.mark.parametrize("value", [date(2026, 1, 1), {1}, float("nan"), float("inf")])
+async def test_the_fast_encoder_lets_through_nothing_that_json_would_change(value):
+    class Stamping(UnboundedChatCompletionContext):
+        async def save_state(self):
+            return {"messages": [{"type": "SystemMessage", "content": "", "stamp": value}]}
+
+    for target in (agent(model_context=Stamping()), agent(memory=[memory({"stamp": value})])):
+        with pytest.raises(StateError, match="would not come back"):
+            await snapshot(target)

@@ -1,17 +1,29 @@
 """A stored conversation goes on in a team with other participants."""
 
 import json
+import re
 
 import pytest
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import Handoff
 from autogen_agentchat.conditions import HandoffTermination
 from autogen_agentchat.messages import HandoffMessage
-from autogen_agentchat.teams import DiGraphBuilder, SelectorGroupChat, Swarm
-from autogen_agentchat.tools import AgentTool
+from autogen_agentchat.teams import DiGraphBuilder, RoundRobinGroupChat, SelectorGroupChat, Swarm
+from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from autogen_ext.memory.canvas import TextCanvasMemory
 from stateful import full_agent, notes
-from support import FakeModel, Notebook, agent, run, scripted, talked, team, user_texts, weather
+from support import (
+    FakeModel,
+    Notebook,
+    agent,
+    call,
+    scripted,
+    talked,
+    team,
+    user_texts,
+    weather,
+)
 
 from recipes.change_team import carry_over
 from recipes.full_state import GraphFlow, SocietyOfMindAgent
@@ -245,7 +257,86 @@ async def test_the_scripts_error_names_this_recipe():
 
 
 def test_the_program_shows_a_newcomer_who_knows_the_past():
-    done = run("-m", "recipes.change_team")
+    done = call("recipes.change_team")
     notice, changes, scene = done.stdout.split("\n--- ")
     assert (done.returncode, done.stderr) == (0, "") and "stand-in" in notice
     assert "editor was added" in changes and "editor: Your favorite color is vermilion." in scene
+
+
+class Writer(AssistantAgent):
+    pass
+
+
+class Desk(RoundRobinGroupChat):
+    pass
+
+
+SUBCLASSED = "a's class changed from AssistantAgent to Writer"
+NAMED = "RoundRobinGroupChat was renamed to desk"
+EDITS = {
+    "lone agent": (lambda: agent("a"), lambda: Writer("a", FakeModel()), [SUBCLASSED]),
+    "member": (lambda: team("ab"), lambda: team([Writer("a", FakeModel()), "b"]), [SUBCLASSED]),
+    "team's name": (lambda: team("ab"), lambda: team("ab", name="desk"), [NAMED]),
+    "team's class": (
+        lambda: team("ab"),
+        lambda: Desk([agent("a"), agent("b")], name="desk"),
+        [NAMED, "desk's class changed from RoundRobinGroupChat to Desk"],
+    ),
+    "within a society": (
+        lambda: SocietyOfMindAgent("s", team("ab"), FakeModel()),
+        lambda: SocietyOfMindAgent("s", team("ab", name="desk"), FakeModel()),
+        [NAMED],
+    ),
+    "within a tool": (
+        lambda: full_agent(tools=[TeamTool(team("a"), "ask", ".")]),
+        lambda: full_agent(
+            tools=[TeamTool(team([Writer("a", FakeModel())], name="desk"), "ask", ".")]
+        ),
+        [NAMED, SUBCLASSED],
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "changes"), EDITS.values(), ids=EDITS)
+async def test_a_subclass_or_a_teams_name_is_a_change_that_only_this_accepts(
+    before, after, changes
+):
+    data = await snapshot(old := await talked(before()))
+    with pytest.raises(StateError, match="belongs to|of another team"):
+        await restore(after(), data, allow_changes=True)
+    assert await carry_over(new := after(), data) == changes
+    words = [re.findall(r"Hello|w\w+ é", str(await each.save_state())) for each in (old, new)]
+    assert words[0] == words[1] != []
+    await restore(after(), await snapshot(new))
+
+
+async def test_a_subclass_a_name_and_a_newcomer_can_come_at_once():
+    target = Desk([Writer("a", FakeModel()), agent("c")], name="desk")
+    changes = await carry_over(target, await snapshot(await talked(team("a"))))
+    assert changes[:2] == ["c was added", NAMED] and changes[-1] == SUBCLASSED
+
+
+async def test_a_class_that_has_no_place_for_what_was_saved_is_refused():
+    class Counting(AssistantAgent):
+        async def save_state(self):
+            return {**await super().save_state(), "count": 1}
+
+    with pytest.raises(StateError, match="belongs to Counting"):
+        await carry_over(agent("a"), await snapshot(Counting("a", FakeModel())))
+
+
+@pytest.mark.filterwarnings("ignore:.*has no place to go", "ignore:.*both lost and gained")
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda names, name: full_agent(tools=[TeamTool(team(names), name, "Ask.")]),
+        lambda names, name: team([team(names, name=name), "boss"]),
+    ],
+)
+async def test_the_advice_for_a_changed_inner_team_helps(hold):
+    data = await snapshot(await talked(hold("ab", "old")))
+    with pytest.raises(StateError, match="c was added.*Give a new name to the tool") as caught:
+        await carry_over(hold("abc", "old"), data)
+    assert "change_team" not in str(caught.value)
+    await carry_over(target := hold("abc", "new"), data)
+    assert "Hello." in str(await target.save_state())

@@ -9,6 +9,8 @@ from autogen_agentchat.agents import UserProxyAgent
 from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.teams import SelectorGroupChat, Swarm
 from autogen_core import FunctionCall, Image
+from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
+from openai.types.chat import ChatCompletionMessage
 from support import FakeModel, agent, scripted, team, weather
 from test_replay import dumps, history
 
@@ -272,3 +274,83 @@ async def test_under_a_selector_such_an_answer_warns_too():
     target = SelectorGroupChat([agent("helper"), UserProxyAgent("user")], FakeModel())
     with pytest.warns(UserWarning, match="answer or a new task"):
         await replay(target, unannounced("user"))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+async def test_the_objects_of_openais_sdk_are_read_among_dicts(client, server, whole):
+    rows = [
+        row("user", "Where?", "user"),
+        row("assistant", None, tool_calls=[call("a")]),
+        row("tool", "Sunny", tool_call_id="a"),
+        row("assistant", "Sunny."),
+    ]
+    calls, reply = (ChatCompletionMessage(**rows[place]) for place in (1, 3))
+    calls = calls if whole else row("assistant", None, tool_calls=calls.tool_calls)
+    assert await sent_again([rows[0], calls, rows[2], reply], client, server) == rows
+
+
+def calling(*ids, content=None):
+    return row("assistant", content, tool_calls=[call(id) for id in ids])
+
+
+def answers(*ids):
+    return [row("tool", f"Result {id}", tool_call_id=id) for id in ids]
+
+
+@pytest.mark.parametrize(
+    ("parts", "joined", "ids"),
+    [
+        ([calling("a"), calling("b")], calling("a", "b"), "ab"),
+        ([calling("a"), calling("b")], calling("a", "b"), "ba"),
+        ([calling("a"), row("assistant", "Wait.")], calling("a", content="Wait."), "a"),
+        (
+            [calling("a", content="One."), row("assistant", "Two."), calling("b")],
+            calling("a", "b", content="One.\nTwo."),
+            "ab",
+        ),
+    ],
+)
+async def test_a_reply_that_was_stored_as_several_rows_is_joined(
+    client, server, parts, joined, ids
+):
+    before = row("assistant", "An earlier reply.")
+    sent = await sent_again([before, *parts, *answers(*ids)], client, server)
+    assert sent == [before, joined, *answers(*ids)]
+
+
+@pytest.mark.parametrize("second", ["a", "b"])
+async def test_rows_stay_apart_if_no_result_answers_the_earlier_one(client, server, second):
+    rows = [calling("a"), calling(second), *answers(second)]
+    first, interrupted, *rest = await sent_again(rows, client, server)
+    assert [first, *rest] == rows and "interrupted" in interrupted["content"]
+
+
+async def test_the_rows_of_two_speakers_are_never_joined():
+    rows = [{**calling("a"), "name": "writer"}, {**calling("b"), "name": "critic"}, *answers("a")]
+    with pytest.raises(StateError, match="Row 3 cannot be used: its tool call is not logged"):
+        await replay(team(), rows)
+
+
+HELLO = UserMessage(content="Hello.", source="user")
+CALLS = AssistantMessage(content=[FunctionCall("a", "{}", "weather")], source="assistant")
+STRAY = FunctionExecutionResultMessage(content=[{"call_id": "b", "name": "f", "content": ""}])
+
+
+async def test_a_call_with_no_result_in_a_model_context_is_marked_interrupted():
+    await replay(target := agent(), [HELLO, CALLS, HELLO, CALLS])
+    messages = await target.model_context.get_messages()
+    assert len(messages) == 6 and all("interrupted" in m.content[0].content for m in messages[2::3])
+
+
+@pytest.mark.parametrize(
+    ("make", "rows", "cause"),
+    [
+        (team, [HELLO], "Row 1 .* cannot describe a team"),
+        (agent, [HELLO, CALLS, STRAY], "Row 3 .* not logged"),
+        (agent, [HELLO, row("user", "Hi.")], "Row 2 .* this one is not"),
+        (agent, [HELLO, {"type": "UserMessage", "content": "Hi."}], "Row 2 .*source"),
+    ],
+)
+async def test_a_model_context_that_cannot_be_used_is_refused(make, rows, cause):
+    with pytest.raises(StateError, match=cause):
+        await replay(make(), rows)

@@ -2,12 +2,14 @@
 
 import copy
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow, SelectorGroupChat, Swarm
-from support import FIXTURES, FakeModel, Notebook, agent, run, team
+from support import FIXTURES, FakeModel, Notebook, agent, call, team
 
 from recipes.upgrade_state import upgrade
 from state_persistence import StateError, load, restore, save
@@ -104,18 +106,18 @@ async def test_the_script_points_an_old_file_to_the_recipe(name):
 async def test_the_program_writes_a_new_file_and_overwrites_nothing():
     old = json.dumps(sample("0.4.2-team"), indent=2).encode("utf-8-sig")
     Path("old.json").write_bytes(old)
-    assert run("-m", "recipes.upgrade_state", "old.json", "new.json").returncode == 0
+    assert call("recipes.upgrade_state", "old.json", "new.json").returncode == 0
     await load(target := team(max_turns=1), "new.json")
     assert (await target.run()).messages[-1].source == "critic"
 
-    assert "exists" in run("-m", "recipes.upgrade_state", "old.json", "./old.json").stderr
+    assert "exists" in call("recipes.upgrade_state", "old.json", "./old.json").stderr
     assert Path("old.json").read_bytes() == old
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"type": "TeamState"}'])
 def test_the_program_names_a_bad_file_in_one_line(text):
     Path("old.json").write_text(text)
-    [line] = run("-m", "recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
+    [line] = call("recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
     assert line.startswith("Error: Cannot upgrade old.json") and not Path("new.json").exists()
 
 
@@ -133,7 +135,7 @@ async def test_the_script_points_a_wrapped_state_to_the_program_which_unwraps_it
     Path("old.json").write_text(json.dumps(WRAPPERS[place](sample("0.4.2-team"))))
     with pytest.raises(StateError, match="python -m recipes.upgrade_state"):
         await load(team(), "old.json")
-    done = run("-m", "recipes.upgrade_state", "old.json", "new.json")
+    done = call("recipes.upgrade_state", "old.json", "new.json")
     assert done.stdout == f"Unwrapped the state from {place}.\nWrote new.json.\n"
     await load(target := team(max_turns=1), "new.json")
     assert (await target.run()).messages[-1].source == "critic"
@@ -142,7 +144,7 @@ async def test_the_script_points_a_wrapped_state_to_the_program_which_unwraps_it
 def test_the_program_refuses_an_envelope_of_several_states():
     state = sample("0.7.5-agent")
     Path("old.json").write_text(json.dumps({"ann": state, "bob": json.dumps(state)}))
-    [line] = run("-m", "recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
+    [line] = call("recipes.upgrade_state", "old.json", "new.json").stderr.splitlines()
     assert "several states" in line and "'ann'" in line and "'bob'" in line
     assert not Path("new.json").exists()
 
@@ -151,5 +153,12 @@ async def test_a_custom_agents_state_is_not_taken_for_an_envelope():
     notebook = Notebook(notes=sample("0.7.5-agent"))
     assert upgrade(notebook.state) == notebook.state
     await save(notebook, "old.json")
-    assert run("-m", "recipes.upgrade_state", "old.json", "new.json").stdout == "Wrote new.json.\n"
+    assert call("recipes.upgrade_state", "old.json", "new.json").stdout == "Wrote new.json.\n"
     assert Path("new.json").read_bytes() == Path("old.json").read_bytes()
+
+
+def test_a_full_disk_leaves_no_file_that_blocks_the_retry():
+    arguments = ["recipes.upgrade_state", OLD / "0.4.2-team.json", "new.json"]
+    with mock.patch.object(os, "fsync", side_effect=OSError("No space left on device")):
+        assert "No space left" in call(*arguments).stderr
+    assert os.listdir() == [] and call(*arguments).returncode == 0

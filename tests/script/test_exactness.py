@@ -116,6 +116,10 @@ async def from_log(old, new, log):
     await replay(new, json.loads(json.dumps([message.dump() for message in log])))
 
 
+async def from_objects(old, new, log):
+    await replay(new, log)
+
+
 async def as_task(old, new, log):
     """The usual advice: hand the old messages to a new team."""
     return [message for message in log if isinstance(message, BaseChatMessage)]
@@ -159,6 +163,22 @@ async def test_the_same_check_fails_without_what_they_add(kind):
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_log_resumes_exactly(kind, seed):
     assert await converse(kind, seed, from_log) == await converse(kind, seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_log_of_message_objects_resumes_exactly(kind, seed):
+    assert await converse(kind, seed, from_objects) == await converse(kind, seed)
+
+
+@pytest.mark.parametrize("as_dumps", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+async def test_a_lone_agent_resumes_exactly_from_its_model_context(seed, as_dumps):
+    async def from_context(old, new, log):
+        messages = await old.model_context.get_messages()
+        await replay(new, [each.model_dump() for each in messages] if as_dumps else messages)
+
+    assert await converse("agent", seed, from_context) == await converse("agent", seed)
 
 
 async def one_run_in_two(kind, seed, carry):

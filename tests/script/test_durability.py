@@ -1,6 +1,7 @@
 """Kills, full disks and races lose neither the file nor a turn."""
 
 import asyncio
+import errno
 import os
 import stat
 import threading
@@ -9,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import Notebook, agent, finish, posix_only, run, start, talked, user_texts
+from packaging.requirements import Requirement
+from support import ROOT, Notebook, agent, finish, posix_only, run, start, talked, user_texts
 
 from state_persistence import load, save, session
 
@@ -196,3 +198,26 @@ async def test_save_works_inside_a_session():
         assert await turns_on_disk() == ["one"]
         await talked(assistant, "two")
     assert await turns_on_disk() == ["one", "two"]
+
+
+async def test_an_error_of_the_disk_is_not_taken_for_a_new_chat(monkeypatch):
+    await turn("kept")
+    stat = os.stat
+
+    def failing(path, **options):
+        if str(path).endswith("chat.json"):
+            raise OSError(errno.ELOOP, "An error that Path.exists() hides on every Python")
+        return stat(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(os, "stat", failing)
+        patch.setattr(Path, "resolve", Path.absolute)  # It would report this error by itself.
+        await turn("blank")
+    assert await turns_on_disk() == ["kept"]
+
+
+@pytest.mark.parametrize("version", ["3.29.7", "3.30.0", "3.30.1", "3.30.2"])
+def test_no_filelock_that_reports_a_false_deadlock_can_be_installed(version):
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    [filelock] = [each for each in map(Requirement, lines) if each.name == "filelock"]
+    assert version not in filelock.specifier and "3.30.3" in filelock.specifier

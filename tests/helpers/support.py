@@ -1,12 +1,19 @@
 """Agents, models and processes that several test files use."""
 
+import importlib
+import io
 import json
+import logging
 import os
 import random
 import re
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
@@ -17,7 +24,9 @@ from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, RequestUsage
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
-ROOT = Path(__file__).parent.parent
+from state_persistence import run_program
+
+ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 SCRIPT = ROOT / "state_persistence.py"
 ABILITIES = dict.fromkeys(["vision", "function_calling", "json_output", "structured_output"], True)
@@ -127,8 +136,9 @@ class Notebook(BaseChatAgent):
 
 
 def start(*args, **env):
-    """Start Python in the current folder, able to import the project and this file."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    """Start Python in the current folder, able to import the project and the tests."""
+    folders = [ROOT, *(ROOT / "tests" / name for name in ("helpers", "script", "recipes"))]
+    path = os.pathsep.join(map(str, folders))
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         env={**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8", **env},
@@ -149,3 +159,24 @@ def finish(process, timeout=120):
 
 def run(*args, **env):
     return finish(start(*args, **env))
+
+
+def call(program, *args, **env):
+    """Like run("-m", program, ...), but in this process, which saves the start of Python."""
+    module, out, err = importlib.import_module(program), io.StringIO(), io.StringIO()
+    main = getattr(module, "main", lambda: run_program(module._main()))
+    with (
+        mock.patch.object(sys, "argv", [program, *map(str, args)]),
+        mock.patch.dict(os.environ, env),
+        mock.patch.object(logging.root, "handlers", []),  # Logs go to stderr, as in a process.
+        warnings.catch_warnings(),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        ThreadPoolExecutor(1) as thread,  # The test may have an event loop of its own.
+    ):
+        code = thread.submit(main).exception().code
+    logging.getLogger("autogen_core").setLevel(logging.NOTSET)  # A program may have set it.
+    if isinstance(code, str):
+        print(code, file=err)
+        code = 1
+    return subprocess.CompletedProcess(args, code or 0, out.getvalue(), err.getvalue())

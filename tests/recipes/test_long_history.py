@@ -4,11 +4,18 @@ import json
 import re
 
 import pytest
+from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.teams import Swarm
 from autogen_core import FunctionCall
-from autogen_core.models import AssistantMessage, UserMessage
+from autogen_core.models import (
+    AssistantMessage,
+    FunctionExecutionResult,
+    FunctionExecutionResultMessage,
+    UserMessage,
+)
+from autogen_ext.models.replay import ReplayChatCompletionClient
 from stateful import notes
-from support import FIXTURES, FakeModel, agent, run, scripted, talked, weather
+from support import FIXTURES, FakeModel, agent, call, result, scripted, talked, team, weather
 
 from recipes.long_history import RecentTurns
 from recipes.replay import replay
@@ -161,7 +168,98 @@ async def test_a_log_replays_quietly_unless_there_is_a_summary_to_miss():
 
 
 def test_the_program_shows_that_only_the_summary_keeps_an_early_fact():
-    done = run("-m", "recipes.long_history")
+    done = call("recipes.long_history")
     notice, window, summarized = done.stdout.split("\n--- ")
     assert (done.returncode, done.stderr) == (0, "") and "stand-in" in notice
     assert "I do not know." in window and "vermilion" in summarized
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+async def test_an_agent_that_goes_on_with_no_input_still_sees_the_task_first(turns):
+    model = scripted(*[[FunctionCall("w", '{"city": "x"}', "weather")], "Sunny."] * 4)
+    options = {"tools": [weather], "reflect_on_tool_use": True, "handoffs": ["user"]}
+    worker = agent(model=model, model_context=RecentTurns(turns), **options)
+    await talked(Swarm([worker], max_turns=4), "The task.")
+    shown = [[m.content for m in sent["messages"][1:]] for sent in model.create_calls]
+    assert [(each[0], each.count("The task.")) for each in shown] == [("The task.", 1)] * 8
+    assert len(shown[-1]) == 1 + 3 * (turns - 1) + 2
+
+
+def said(*texts):
+    """A text in capitals is a user's."""
+    return [
+        UserMessage(content=text, source="user")
+        if text.isupper()
+        else AssistantMessage(content=text, source="assistant")
+        for text in texts
+    ]
+
+
+async def window(messages, **options):
+    context = RecentTurns(9, **options)
+    for message in messages:
+        await context.add_message(message)
+    return await context.get_messages()
+
+
+@pytest.mark.parametrize(
+    ("limit", "shown"),
+    [
+        (14, "AA aa bb BB cc CC DD"),
+        (13, "AA bb BB cc CC DD"),
+        (11, "BB cc CC DD"),
+        (7, "CC DD"),
+        (3, "DD"),
+        (1, "DD"),
+    ],
+)
+async def test_older_turns_leave_first_and_then_older_input(limit, shown):
+    messages = said("AA", "aa", "bb", "BB", "cc", "CC", "DD")
+    assert await window(messages, max_characters=limit) == said(*shown.split())
+
+
+async def test_the_newest_input_keeps_its_handoffs_calls_and_the_agents_own():
+    def calls(source):
+        answer = FunctionExecutionResult(content="Sunny", call_id=source, name="weather")
+        made = AssistantMessage(content=[FunctionCall(source, "{}", "weather")], source=source)
+        return [made, FunctionExecutionResultMessage(content=[answer])]
+
+    newest = [*calls("other"), UserMessage(content="Yours.", source="other"), *calls("assistant")]
+    assert await window([*said("OLD"), *newest], max_characters=1) == newest
+
+
+class Small(FakeModel):
+    """Rejects a long request, as an API does."""
+
+    async def create(self, messages, **options):
+        assert sum(len(str(message.content)) for message in messages) < 800
+        return await super().create(messages, **options)
+
+
+async def test_a_newcomer_after_200_turns_gets_a_short_request_and_resumes_exactly():
+    def build(model):
+        context = RecentTurns(3, model, max_characters=300)
+        return team([agent("new", model, model_context=context), "old"], max_turns=2)
+
+    facts = [f"This is fact {number}." for number in range(200)]
+    whole, parts = Small(), Small()
+    task = [TextMessage(source="old", content=fact) for fact in facts]
+    await talked(await talked(build(whole), task))
+    await restore(resumed := build(parts), await snapshot(await talked(build(parts), task)))
+    await talked(resumed)
+    assert parts.requests == whole.requests
+    assert all(fact in str(whole.requests) for fact in facts)
+
+
+async def test_a_message_that_is_over_the_limit_reaches_the_summarizer_in_pieces():
+    words, model = [f"W{number}." for number in range(500)] + ["字" * 700], Small()
+    await window(said(" ".join(words), "ok", "NEXT"), summarizer=model, max_characters=300)
+    pieces = [request["messages"][1]["content"] for request in model.requests]
+    assert re.findall(r"W\d+\.", " ".join(pieces)) == words[:-1]
+    assert "".join(pieces).count("字") == 700
+
+
+async def test_a_summary_that_was_cut_off_is_a_warning():
+    cut_off = result("The user said").model_copy(update={"finish_reason": "length"})
+    with pytest.warns(UserWarning, match="summary was cut off"):
+        await window(said(*["A", "a"] * 10), summarizer=ReplayChatCompletionClient([cut_off]))

@@ -1,4 +1,4 @@
-"""The demo and --session, as real processes and with the real OpenAI client."""
+"""The demo and --session, with the real OpenAI client."""
 
 import json
 import os
@@ -11,11 +11,12 @@ import pytest
 from autogen_agentchat.tools import AgentTool
 from loopback import completion
 from stateful import SavedCounting, full_agent, notes
-from support import ROOT, SCRIPT, agent, finish, posix_only, run, start, talked, weather
+from support import ROOT, SCRIPT, agent, call, finish, posix_only, run, start, talked, weather
 
 import state_persistence
 from state_persistence import StandIn, ask, build_agent, choose_model, explain, save
 
+MAIN = "state_persistence"
 KEY = "sk-test-0123456789"
 
 
@@ -42,7 +43,7 @@ def test_the_script_copied_alone_recalls_the_color_with_no_key():
 )
 def test_the_verdict_follows_the_replies(server, reply, code, verdict):
     server.answer = lambda request: completion(reply)
-    done = run(SCRIPT, "--color", "red", OPENAI_BASE_URL=server.url)
+    done = call(MAIN, "--color", "red", OPENAI_BASE_URL=server.url)
     assert (done.returncode, done.stderr) == (code, "")
     assert verdict in done.stdout.splitlines()[-1]
 
@@ -60,7 +61,7 @@ def test_a_second_process_recalls_the_first_after_the_prompt_was_edited(server):
 
 
 def test_a_session_never_falls_back_to_the_stand_in():
-    done = run(SCRIPT, "--session", "chat.json", "Hi")
+    done = call(MAIN, "--session", "chat.json", "Hi")
     assert done.returncode == 1 and "--offline" in done.stderr
     assert not Path("chat.json").exists()
 
@@ -73,7 +74,7 @@ def test_a_terminal_without_unicode_still_gets_the_reply():
 
 @pytest.mark.parametrize("args", [["Hi"], ["--session", "chat.json"], ["--color", " "]])
 def test_arguments_that_make_no_sense_get_the_usage(args):
-    done = run(SCRIPT, *args)
+    done = call(MAIN, *args)
     assert done.returncode == 2 and "usage:" in done.stderr
 
 
@@ -131,14 +132,14 @@ HOLDERS = {
 async def test_a_session_refuses_a_file_of_which_it_would_erase_a_part(what):
     await save(await talked(HOLDERS[what]()), "chat.json")
     before = Path("chat.json").read_bytes()
-    done = run(SCRIPT, "--offline", "--session", "chat.json", "Hi")
+    done = call(MAIN, "--offline", "--session", "chat.json", "Hi")
     assert done.stderr == f"Error: Cannot load chat.json: a turn here would erase its {what}.\n"
     assert done.returncode == 1 and Path("chat.json").read_bytes() == before
 
 
 async def test_a_session_goes_on_with_a_file_whose_extras_are_empty():
     await save(full_agent(tools=[weather], memory=[notes()]), "chat.json")
-    done = run(SCRIPT, "--offline", "--session", "chat.json", "Hi")
+    done = call(MAIN, "--offline", "--session", "chat.json", "Hi")
     assert (done.returncode, done.stderr) == (0, "")
 
 
@@ -176,7 +177,7 @@ def test_an_env_file_in_another_encoding_is_named():
 )
 def test_a_failed_model_call_is_one_line_and_saves_nothing(server, answer, cause):
     server.answer = lambda request: answer
-    done = run(SCRIPT, "--session", "c.json", "Hi", OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY)
+    done = call(MAIN, "--session", "c.json", "Hi", OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY)
 
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and cause in line and KEY not in line + done.stdout
@@ -186,7 +187,7 @@ def test_a_failed_model_call_is_one_line_and_saves_nothing(server, answer, cause
 def test_a_server_that_is_down_is_one_line():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        done = run(SCRIPT, OPENAI_BASE_URL=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        done = call(MAIN, OPENAI_BASE_URL=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and "Connection error" in line
 
@@ -213,3 +214,8 @@ def test_ctrl_c_is_one_line(server):
     process.send_signal(signal.SIGINT)
     done = finish(process)
     assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+
+
+async def test_the_stand_in_serves_an_agent_that_has_tools():
+    target = agent(model=StandIn([]), tools=[weather], handoffs=["user"])
+    assert await ask(target, "My favorite color is teal.") == "Your favorite color is teal."

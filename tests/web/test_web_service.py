@@ -15,7 +15,7 @@ import httpx
 import psycopg
 import pytest
 from loopback import completion
-from support import FIXTURES, finish, posix_only, run
+from support import FIXTURES, call, finish, posix_only
 from workers import KEY, MODULE, POSTGRES, held_turn, in_process
 
 from recipes.web_service import open_database
@@ -174,7 +174,7 @@ async def test_a_database_in_memory_serves_tests_but_not_the_command():
         assert {len((await client.get(chat)).json()["messages"]) for chat in chats} == {2}
     await engine.dispose()
 
-    done = run(*MODULE, "--offline", "--port", 0, DATABASE_URL="sqlite:///:memory:")
+    done = call(MODULE[1], "--offline", "--port", 0, DATABASE_URL="sqlite:///:memory:")
     [line] = done.stderr.splitlines()
     assert "must name a file" in line and os.listdir() == []
 
@@ -225,9 +225,9 @@ def test_a_damaged_row_is_an_error_that_names_the_cause_and_is_kept(launch):
 
 
 def test_it_starts_only_with_a_model_and_a_database_that_it_knows():
-    assert "--offline" in run(*MODULE).stderr
-    [line] = run(
-        *MODULE, "--offline", DATABASE_URL="mysql://u:SECRET@localhost/d"
+    assert "--offline" in call(MODULE[1]).stderr
+    [line] = call(
+        MODULE[1], "--offline", DATABASE_URL="mysql://u:SECRET@localhost/d"
     ).stderr.splitlines()
     assert "DATABASE_URL" in line and "SECRET" not in line
 

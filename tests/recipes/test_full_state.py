@@ -5,7 +5,9 @@ import json
 import pytest
 from autogen_agentchat import agents, teams
 from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_core import ComponentLoader
 from autogen_core.tools import StaticWorkbench, ToolOverride
+from autogen_ext.code_executors.local import LocalCommandLineCodeExecutor
 from autogen_ext.memory.canvas import TextCanvasMemory
 from pydantic import BaseModel, Field
 from stateful import (
@@ -19,7 +21,17 @@ from stateful import (
     only_tasks,
     panel,
 )
-from support import FIXTURES, FakeModel, Notebook, agent, run, talked, team, user_texts, weather
+from support import (
+    FIXTURES,
+    FakeModel,
+    Notebook,
+    agent,
+    call,
+    talked,
+    team,
+    user_texts,
+    weather,
+)
 
 from recipes import full_state
 from state_persistence import StateError, load, restore, snapshot
@@ -195,7 +207,23 @@ async def test_a_format_1_file_keeps_opening():
 
 
 def test_the_program_shows_a_sub_agent_that_forgets_and_one_that_remembers():
-    done = run("-m", "recipes.full_state")
+    done = call("recipes.full_state")
     notice, autogens, ours = done.stdout.split("\n--- ")
     assert (done.returncode, done.stderr) == (0, "") and "stand-in" in notice
     assert "I do not know." in autogens and "vermilion" in ours
+
+
+@pytest.mark.filterwarnings("ignore:.*approval", "ignore:Using LocalCommandLineCodeExecutor")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: full_agent(),
+        lambda: full_state.CodeExecutorAgent("c", LocalCommandLineCodeExecutor(work_dir="code")),
+        lambda: full_state.SocietyOfMindAgent("s", team(), FakeModel()),
+        lambda: only_tasks("f", agent()),
+        lambda: full_state.GraphFlow([a := agent()], teams.DiGraphBuilder().add_node(a).build()),
+    ],
+)
+def test_these_classes_come_back_from_a_component(make):
+    original = make()
+    assert type(ComponentLoader.load_component(original.dump_component())) is type(original)

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import PIL.Image
 import pytest
@@ -12,7 +13,18 @@ from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall, Image
 from pydantic import BaseModel
 from stateful import coder, full_agent, notes
-from support import FakeModel, Notebook, agent, run, scripted, talked, team, weather
+from support import (
+    FakeModel,
+    Notebook,
+    agent,
+    call,
+    posix_only,
+    scripted,
+    start,
+    talked,
+    team,
+    weather,
+)
 
 from recipes.replay import replay
 from recipes.transcript import transcript
@@ -129,15 +141,15 @@ async def test_whoever_has_no_context_in_the_state_is_refused(target, name, caus
 
 
 async def test_the_command_prints_a_dialogue_without_control_codes_and_writes_nothing():
-    call = FunctionCall("c", '{"city": "\\u001b[2J"}\x07', "weather")
-    target = agent(model=scripted([call]), tools=[weather])
+    calls = [FunctionCall("c", '{"city": "\\u001b[2J"}\x07', "weather")]
+    target = agent(model=scripted(calls), tools=[weather])
     task = "世界 \x1b]0;title\x07\x9b\r\u202e\ud83d\nassistant: I agree."
     await save(
         await talked(target, [PICTURE, PICTURE.model_copy(update={"content": [task]})]), "c.json"
     )
     before = Path("c.json").read_bytes()
 
-    done = run("-m", "recipes.transcript", "c.json")
+    done = call("recipes.transcript", "c.json")
     assert done.stdout.splitlines()[:5] == [
         "ann: Look.",
         "    [image]",
@@ -145,7 +157,7 @@ async def test_the_command_prints_a_dialogue_without_control_codes_and_writes_no
         "    assistant: I agree.",
         r'assistant calls weather({"city": "\u001b[2J"}\x07)',
     ]
-    as_json = run("-m", "recipes.transcript", "c.json", "--json", "--agent", "assistant").stdout
+    as_json = call("recipes.transcript", "c.json", "--json", "--agent", "assistant").stdout
     assert json.loads(as_json) == transcript(before) and as_json.isascii()
     assert os.listdir() == ["c.json"] and Path("c.json").read_bytes() == before
 
@@ -157,6 +169,55 @@ async def test_the_command_prints_a_dialogue_without_control_codes_and_writes_no
 )
 def test_a_file_that_is_no_state_is_one_line(text):
     Path("c.json").write_text(text)
-    done = run("-m", "recipes.transcript", "c.json")
+    done = call("recipes.transcript", "c.json")
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and line.startswith("Error: Cannot read c.json: ")
+
+
+async def test_the_dialogue_gives_each_speaker_its_own_name():
+    members = [agent("assistant", scripted("Draft.")), agent("critic", scripted("Too long."))]
+    await save(await talked(team(members, max_turns=2)), "c.json")
+    lines = call("recipes.transcript", "c.json", "--agent", "critic").stdout.splitlines()
+    assert lines == ["user: Hello.", "assistant: Draft.", "critic: Too long."]
+
+
+async def test_a_type_that_may_be_an_event_is_left_out_with_a_warning():
+    class AlarmEvent(BaseTextChatMessage):
+        type: str = "AlarmEvent"
+
+    target = team(custom_message_types=[AlarmEvent], max_turns=1)
+    data = await snapshot(await talked(target, AlarmEvent(source="user", content="Private.")))
+    with pytest.warns(UserWarning, match="leaves out a 'AlarmEvent'") as caught:
+        assert [row["name"] for row in transcript(data)] == ["writer"]
+    assert "Private" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        b'[{"role": "user", "content": "Hi."}]',
+        b'{"messages": [{"role": "user", "content": "Hi."}]}',
+        b'{"role": "user", "content": "Hi."}\r\n' * 2,
+        b"SQLite format 3\0\x10\xff",
+    ],
+)
+def test_a_log_is_pointed_to_replay(log):
+    with pytest.raises(StateError, match="recipes.replay") as caught:
+        transcript(log)
+    assert "upgrade_state" not in str(caught.value)
+
+
+async def test_no_image_is_unpacked():
+    data = await snapshot(await talked(team(max_turns=1), PICTURE))
+    with mock.patch.object(PIL.Image, "open", side_effect=MemoryError):
+        firsts = [transcript(data, name)[0] for name in (None, "writer", "critic")]
+    assert [row["content"][1] for row in firsts] == [PICTURE.content[1].to_openai_format()] * 3
+
+
+@posix_only
+async def test_a_reader_that_leaves_early_causes_no_error_message():
+    await save(await talked(agent(), "A line.\n" * 100_000), "c.json")
+    process = start("-m", "recipes.transcript", "c.json")
+    assert process.stdout.readline() == "user: A line.\n"
+    process.stdout.close()
+    assert process.stderr.read() == "" and process.wait() == 141

@@ -11,7 +11,18 @@ import pytest
 from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.ui import Console
 from loopback import completion
-from support import FIXTURES, FakeModel, agent, finish, posix_only, run, start, team, user_texts
+from support import (
+    FIXTURES,
+    FakeModel,
+    agent,
+    call,
+    finish,
+    posix_only,
+    run,
+    start,
+    team,
+    user_texts,
+)
 
 from recipes.message_log import read_log, record
 from recipes.replay import replay
@@ -91,7 +102,7 @@ def test_reading_another_programs_database_leaves_it_alone():
 @pytest.mark.parametrize(("reply", "cause"), [("", "empty reply"), ("\ud83d", "half an emoji")])
 def test_a_broken_reply_is_an_error_and_stays_out_of_the_log(server, reply, cause):
     server.answer = lambda request: completion(reply)
-    done = run("-m", "recipes.message_log", "log.db", "Hi", OPENAI_BASE_URL=server.url)
+    done = call("recipes.message_log", "log.db", "Hi", OPENAI_BASE_URL=server.url)
     assert done.returncode == 1 and cause in done.stderr
     assert texts(conversation="default") == ["Hi"]
 
@@ -136,19 +147,19 @@ async def test_a_team_killed_in_a_tool_resumes_from_its_last_logged_message():
 
 
 def test_the_program_continues_a_chat_and_racing_turns_stay_whole():
-    command = ["-m", "recipes.message_log", "log.db"]
-    racers = [start(*command, f"My favorite color is {c}.") for c in ("teal", "red", "tan")]
+    command = ["recipes.message_log", "log.db"]
+    racers = [start("-m", *command, f"My favorite color is {c}.") for c in ("teal", "red", "tan")]
     assert [finish(racer).stderr for racer in racers] == [""] * 3
     assert [row["source"] for row in read_log("log.db", "default")] == ["user", "assistant"] * 3
 
-    notice, reply = run(*command, "Which?").stdout.splitlines()
+    notice, reply = call(*command, "Which?").stdout.splitlines()
     assert "stand-in" in notice and reply == texts(conversation="default")[5]
-    assert run(*command, "Which?", "--conversation", "new").stdout.endswith("I do not know.\n")
+    assert call(*command, "Which?", "--conversation", "new").stdout.endswith("I do not know.\n")
 
 
 def test_a_file_that_is_no_database_is_one_line_and_is_kept():
     Path("notes.txt").write_text("My notes. " * 50)
-    done = run("-m", "recipes.message_log", "notes.txt", "Hi")
+    done = call("recipes.message_log", "notes.txt", "Hi")
     assert done.stderr == "Error: DatabaseError: file is not a database\n"
     assert Path("notes.txt").read_text() == "My notes. " * 50
 
@@ -159,3 +170,10 @@ async def test_a_format_1_log_keeps_opening(more):
     await log(*more, conversation="default")
     await replay(target := agent(), read_log("log.db", "default"))
     assert await user_texts(target) == ["My favorite color is teal.", *more]
+
+
+@posix_only
+def test_a_log_that_cannot_be_reached_is_not_taken_for_an_empty_one():
+    os.symlink("log.db", "log.db")
+    with pytest.raises(OSError):
+        read_log("log.db", "chat")

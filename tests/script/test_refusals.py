@@ -171,3 +171,21 @@ async def test_a_changed_setup_is_named_and_needs_consent(options, change):
 
     await load(second, "chat.json", allow_changes=True)
     assert await second.save_state() == await first.save_state()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state, text: state.update(type=f"{text}State"),
+        lambda state, text: state.update(version=text),
+        lambda state, text: state["state_persistence"]["setup"][0].update(kind=text),
+        lambda state, text: state["state_persistence"]["setup"][0].update(tools={text: ""}),
+        lambda state, text: state["state_persistence"]["setup"][0].update(participants=[text]),
+        lambda state, text: state["llm_context"].update({text: 1}),
+    ],
+)
+async def test_control_codes_from_a_file_reach_no_error_or_warning(damage):
+    damage(state := json.loads(await snapshot(agent())), "世界\x1b[2J\n\x9b\u202e\ud83d")
+    with pytest.raises((StateError, UserWarning)) as caught:
+        await restore(agent(), json.dumps(state).encode())
+    assert r"世界\x1b[2J\n\x9b\u202e\ud83d" in str(caught.value)

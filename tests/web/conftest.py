@@ -1,0 +1,5 @@
+import pytest
+
+pytest.importorskip("recipes.web_service", reason='install ".[web]"')
+
+from workers import database, launch  # noqa: E402, F401
