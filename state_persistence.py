@@ -107,6 +107,24 @@ async def _say(agent: AssistantAgent, text: str) -> str:
     return reply
 
 
+async def ask(agent: AssistantAgent, text: str) -> str:
+    """Run one turn and return the reply. AutoGen would count a broken one as a success."""
+    _task, *said = (await agent.run(task=text)).messages
+    _check_reply(said)
+    return said[-1].to_text()
+
+
+def _check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
+    if isinstance(said[-1], BaseChatMessage) and not said[-1].to_text().strip():
+        raise ValueError("the model sent an empty reply")
+    _check_whole_characters(said, what)
+
+
+def _check_whole_characters(said: Sequence[BaseMessage], what: str) -> None:
+    if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
+        raise ValueError(f"{what} holds half an emoji, which no later request could carry")
+
+
 def _verdict(color: str, answer: str, guess: str) -> int:
     word = re.compile(rf"(?<![a-z]){re.escape(color)}(?![a-z])", re.IGNORECASE)
     if not word.search(answer):
@@ -119,19 +137,84 @@ def _verdict(color: str, answer: str, guess: str) -> int:
     return 0
 
 
-# ---- The lesson is over: those two calls are all that a resume needs. ----
-# The rest makes them safe against crashes, races and the wrong file. You need not read it.
+# ---- The demo's models: a stand-in, or the real one that .env names ----
 
-# ---- The part to copy: session, save, load, snapshot, restore ----
-# Their helpers follow them. The part ends at the heading "The models".
+_DEFAULT_MODEL = "gpt-6-luna"
+_TIMEOUT_SECONDS = 60
+# These call tools only with reasoning off. Others, such as gpt-6-astra, reject that setting.
+_NO_REASONING = re.compile(r"\bgpt-(6-luna|6-sol|5\.6)")
+
+
+class StandIn(ReplayChatCompletionClient):
+    """A model for runs with no key. It knows only what is in the messages it is sent."""
+
+    def __init__(
+        self, chat_completions: Sequence[str | CreateResult], model_info: ModelInfo | None = None
+    ) -> None:
+        super().__init__(chat_completions, model_info)
+        if model_info is None:
+            self.model_info["function_calling"] = True  # Else an agent with tools refuses it.
+
+    async def create(self, messages: Collection[LLMMessage], **_: Any) -> CreateResult:
+        text = "\n".join(str(message.content) for message in messages)
+        colors = re.findall(r"favou?rite colou?r is ([^.!?\n]+)", text, re.IGNORECASE)
+        reply = f"Your favorite color is {colors[-1]}." if colors else "I do not know."
+        usage = RequestUsage(prompt_tokens=0, completion_tokens=0)
+        return CreateResult(finish_reason="stop", content=reply, usage=usage, cached=False)
+
+    async def create_stream(
+        self, messages: Collection[LLMMessage], **options: Any
+    ) -> AsyncGenerator[str | CreateResult, None]:
+        result = await self.create(messages, **options)
+        if isinstance(result.content, str):
+            for word in re.findall(r"\s*\S+", result.content):
+                yield word
+        yield result
+
+
+def choose_model(offline: bool = False, *, required: bool = False) -> ChatCompletionClient:
+    """The model set in the environment or ./.env, else the stand-in unless one is `required`."""
+    try:
+        load_dotenv(".env", encoding="utf-8-sig")
+    except UnicodeError:
+        sys.exit("Error: .env is not UTF-8 text. Save it again as UTF-8.")
+    key = os.getenv("OPENAI_API_KEY", "").strip()
+    url = os.getenv("OPENAI_BASE_URL", "").strip()
+    name = os.getenv("OPENAI_MODEL", "").strip() or _DEFAULT_MODEL
+    if required and not (offline or key or url):
+        sys.exit("Error: set OPENAI_API_KEY or OPENAI_BASE_URL, or pass --offline.")
+    if offline or not (key or url):
+        print("Using an offline stand-in, not a real model. See .env.example to set one.")
+        return StandIn([])
+
+    from autogen_ext.models.openai import OpenAIChatCompletionClient  # Slow, so only when needed.
+
+    warnings.filterwarnings("ignore", "Resolved model mismatch")
+    options: Any = {"reasoning_effort": "none"} if _NO_REASONING.search(name) else {}
+    return OpenAIChatCompletionClient(
+        model=name,
+        api_key=key or "not-needed",
+        base_url=url or "https://api.openai.com/v1",  # Else AutoGen picks a host by model name.
+        timeout=_TIMEOUT_SECONDS,
+        model_info={  # AutoGen knows neither new nor local models.
+            "family": "unknown",
+            "vision": True,
+            "function_calling": True,
+            "json_output": True,
+            "structured_output": True,
+            "multiple_system_messages": True,
+        },
+        **options,
+    )
+
+
+# ---- The library: session, save, load, snapshot, restore ----
+# The lesson is over. These make its two calls safe against crashes, races and the wrong file.
+# To use them, copy this file whole, and write: from state_persistence import session
 
 _KEY = "state_persistence"
 _FORMAT = 1
 _MAX_BYTES = 256 * 2**20
-_NO_STATE = "this is JSON, but not the state of an agent or a team."
-_BUILD_IT = "Make each agent, team, model context and memory inside build()."
-# All control codes but the tab, the marks that turn text around, and half an emoji.
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
 _Build = Callable[[], _Target | Awaitable[_Target]]
 _State = Mapping[str, Any]
@@ -780,6 +863,26 @@ def _check_size(size: int) -> None:
         raise StateError(f"the state has {size:,} bytes, which is over the limit of 256 MiB.")
 
 
+# ---- Helpers: the words of errors ----
+
+
+def _recipe(name: str) -> str:
+    """The name under which the reader of an error can import or run a recipe."""
+    installed = f"state_persistence_recipes.{name}"
+    if importlib.util.find_spec("state_persistence_recipes"):
+        return installed
+    return f"recipes.{name} ({installed} after pip install)"
+
+
+_NO_STATE = "this is JSON, but not the state of an agent or a team."
+_BUILD_IT = "Make each agent, team, model context and memory inside build()."
+_UPGRADE = f" If an older AutoGen wrote it, convert it with python -m {_recipe('upgrade_state')}."
+_UNWRAP = f" If an app wrapped it, take it out with python -m {_recipe('upgrade_state')}."
+_REPLAY = f" If it is a log of messages, use {_recipe('replay')}."
+# All control codes but the tab, the marks that turn text around, and half an emoji.
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
 @contextmanager
 def _refusing(problem: str, hint: str = "") -> Iterator[None]:
     """Turn whatever goes wrong in the block into a StateError of one line."""
@@ -798,19 +901,6 @@ def _refusing(problem: str, hint: str = "") -> Iterator[None]:
             first = cause.errors()[0]
             detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise StateError(f"{problem} ({detail}).{hint}") from error
-
-
-def _recipe(name: str) -> str:
-    """The name under which the reader of an error can import or run a recipe."""
-    installed = f"state_persistence_recipes.{name}"
-    if importlib.util.find_spec("state_persistence_recipes"):
-        return installed
-    return f"recipes.{name} ({installed} after pip install)"
-
-
-_UPGRADE = f" If an older AutoGen wrote it, convert it with python -m {_recipe('upgrade_state')}."
-_UNWRAP = f" If an app wrapped it, take it out with python -m {_recipe('upgrade_state')}."
-_REPLAY = f" If it is a log of messages, use {_recipe('replay')}."
 
 
 def _printable(text: str) -> str:
@@ -865,95 +955,6 @@ def _flush_folder(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
-
-
-# ---- The models ----
-
-_DEFAULT_MODEL = "gpt-6-luna"
-_TIMEOUT_SECONDS = 60
-# These call tools only with reasoning off. Others, such as gpt-6-astra, reject that setting.
-_NO_REASONING = re.compile(r"\bgpt-(6-luna|6-sol|5\.6)")
-
-
-class StandIn(ReplayChatCompletionClient):
-    """A model for runs with no key. It knows only what is in the messages it is sent."""
-
-    def __init__(
-        self, chat_completions: Sequence[str | CreateResult], model_info: ModelInfo | None = None
-    ) -> None:
-        super().__init__(chat_completions, model_info)
-        if model_info is None:
-            self.model_info["function_calling"] = True  # Else an agent with tools refuses it.
-
-    async def create(self, messages: Collection[LLMMessage], **_: Any) -> CreateResult:
-        text = "\n".join(str(message.content) for message in messages)
-        colors = re.findall(r"favou?rite colou?r is ([^.!?\n]+)", text, re.IGNORECASE)
-        reply = f"Your favorite color is {colors[-1]}." if colors else "I do not know."
-        usage = RequestUsage(prompt_tokens=0, completion_tokens=0)
-        return CreateResult(finish_reason="stop", content=reply, usage=usage, cached=False)
-
-    async def create_stream(
-        self, messages: Collection[LLMMessage], **options: Any
-    ) -> AsyncGenerator[str | CreateResult, None]:
-        result = await self.create(messages, **options)
-        if isinstance(result.content, str):
-            for word in re.findall(r"\s*\S+", result.content):
-                yield word
-        yield result
-
-
-def choose_model(offline: bool = False, *, required: bool = False) -> ChatCompletionClient:
-    """The model set in the environment or ./.env, else the stand-in unless one is `required`."""
-    try:
-        load_dotenv(".env", encoding="utf-8-sig")
-    except UnicodeError:
-        sys.exit("Error: .env is not UTF-8 text. Save it again as UTF-8.")
-    key = os.getenv("OPENAI_API_KEY", "").strip()
-    url = os.getenv("OPENAI_BASE_URL", "").strip()
-    name = os.getenv("OPENAI_MODEL", "").strip() or _DEFAULT_MODEL
-    if required and not (offline or key or url):
-        sys.exit("Error: set OPENAI_API_KEY or OPENAI_BASE_URL, or pass --offline.")
-    if offline or not (key or url):
-        print("Using an offline stand-in, not a real model. See .env.example to set one.")
-        return StandIn([])
-
-    from autogen_ext.models.openai import OpenAIChatCompletionClient  # Slow, so only when needed.
-
-    warnings.filterwarnings("ignore", "Resolved model mismatch")
-    options: Any = {"reasoning_effort": "none"} if _NO_REASONING.search(name) else {}
-    return OpenAIChatCompletionClient(
-        model=name,
-        api_key=key or "not-needed",
-        base_url=url or "https://api.openai.com/v1",  # Else AutoGen picks a host by model name.
-        timeout=_TIMEOUT_SECONDS,
-        model_info={  # AutoGen knows neither new nor local models.
-            "family": "unknown",
-            "vision": True,
-            "function_calling": True,
-            "json_output": True,
-            "structured_output": True,
-            "multiple_system_messages": True,
-        },
-        **options,
-    )
-
-
-async def ask(agent: AssistantAgent, text: str) -> str:
-    """Run one turn and return the reply. AutoGen would count a broken one as a success."""
-    _task, *said = (await agent.run(task=text)).messages
-    _check_reply(said)
-    return said[-1].to_text()
-
-
-def _check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
-    if isinstance(said[-1], BaseChatMessage) and not said[-1].to_text().strip():
-        raise ValueError("the model sent an empty reply")
-    _check_whole_characters(said, what)
-
-
-def _check_whole_characters(said: Sequence[BaseMessage], what: str) -> None:
-    if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
-        raise ValueError(f"{what} holds half an emoji, which no later request could carry")
 
 
 # ---- The command line ----

@@ -1,0 +1,150 @@
+"""Each way to get the code works: a wheel, a copy of the files, and a recipe run by its path."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.metadata import Metadata
+from packaging.requirements import Requirement
+from support import FIXTURES, ROOT, SCRIPT, run
+
+PROGRAM = """
+import asyncio
+import warnings
+
+from autogen_agentchat.tools import AgentTool
+
+import recipes.mine
+from state_persistence import StandIn, StateError, build_agent, restore, session
+from state_persistence_recipes.full_state import AssistantAgent
+from state_persistence_recipes.message_log import read_log
+
+
+async def build() -> AssistantAgent:
+    return AssistantAgent("boss", StandIn([]), tools=[AgentTool(build_agent(StandIn([])))])
+
+
+async def main() -> None:
+    async with session(build, "chat.json") as agent:
+        await agent.run(task=recipes.mine.TASK)
+        saves_all: bool = agent.saves_full_state
+    print(saves_all, read_log("chat.db", "ann"))
+    try:
+        await restore(await build(), b"[1]")
+    except StateError as error:
+        print(error)
+
+
+warnings.simplefilter("error", UserWarning)
+asyncio.run(main())
+"""
+
+
+def succeed(*command):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A new environment's Python and packages. It borrows our dependencies, but not the clone."""
+    pytest.importorskip("hatchling")
+    folder = tmp_path_factory.mktemp("installed")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    [wheel] = folder.glob("*.whl")
+
+    venv.create(folder / "env", symlinks=os.name == "posix")
+    paths = sysconfig.get_paths(
+        "nt" if os.name == "nt" else "posix_prefix", {"base": folder / "env"}
+    )
+    packages = Path(paths["purelib"])
+    succeed(
+        sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", packages, wheel
+    )
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return Path(paths["scripts"], "python"), packages
+
+
+@pytest.fixture
+def users_project():
+    Path("recipes").mkdir()
+    Path("recipes/mine.py").write_text('TASK = "Hello."')
+    Path("program.py").write_text(PROGRAM)
+
+
+def test_the_wheel_works_beside_a_users_own_recipes_and_names_what_it_has(installed, users_project):
+    python, packages = installed
+    first, error = succeed(python, "program.py").splitlines()
+    assert first == "True []" and error.endswith("use state_persistence_recipes.replay.")
+    command = ["-m", "state_persistence_recipes.message_log", "chat.db", "Hi", "--offline"]
+    assert succeed(python, *command).endswith("I do not know.\n")
+
+    shipped = {path.name for path in (packages / "state_persistence_recipes").glob("*.py")}
+    assert shipped == {path.name for path in (ROOT / "recipes").glob("*.py")}
+    named = re.findall(r"_recipe\('(\w+)'\)", SCRIPT.read_text("utf-8"))
+    assert named and {f"{name}.py" for name in named} <= shipped
+
+    [metadata] = packages.glob("*.dist-info/METADATA")
+    needed = Metadata.from_email(metadata.read_bytes(), validate=False).requires_dist
+    listed = (ROOT / "requirements.txt").read_text().splitlines()
+    assert {each for each in needed if not each.marker} == set(map(Requirement, listed))
+
+
+def test_mypy_sees_the_types_of_the_script_and_the_recipes(installed, users_project):
+    pytest.importorskip("mypy")
+    with open("program.py", "a") as file:  # Without types, the comment would be an unused one.
+        print("read_log(1, 2)  # type: ignore[arg-type]", file=file)
+        print("session(build, 1)  # type: ignore[arg-type]", file=file)
+    succeed(
+        sys.executable, "-m", "mypy", "--strict", "--python-executable", installed[0], "program.py"
+    )
+
+
+def test_the_recipes_work_within_a_users_package_under_any_name():
+    shutil.copytree(ROOT / "recipes", "app/memory")
+    shutil.copy(SCRIPT, ".")
+    names = [path.stem for path in (ROOT / "recipes").glob("*.py")]
+    names = [name for name in names if not re.search("web|database", name)]  # They need an extra.
+    imports = "; ".join(f"import app.memory.{name}" for name in names)
+    done = run("-c", f"import sys; sys.modules['recipes'] = None; {imports}", PYTHONPATH="")
+    assert done.stderr == ""
+
+
+def test_only_relative_imports_lead_from_one_recipe_to_another():
+    for path in (ROOT / "recipes").glob("*.py"):
+        assert not re.search(r"^(from|import) recipes", path.read_text("utf-8"), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "output"),
+    [
+        ("change_team", [], "editor was added"),
+        ("message_log", ["chat.db", "Hi"], "I do not know."),
+        ("transcript", [FIXTURES / "format-1-team.json"], "writer: "),
+    ],
+)
+def test_a_recipe_runs_by_its_path(name, arguments, output):
+    done = run("-W", "error::ImportWarning", ROOT / "recipes" / f"{name}.py", *arguments)
+    assert done.stderr == "" and output in done.stdout
+
+
+@pytest.mark.parametrize("in_the_clone", [False, True])
+def test_the_test_to_copy_needs_no_plug_in_and_no_extra(in_the_clone):
+    test = ROOT / "tests" / "test_00_round_trip.py"
+    if not in_the_clone:
+        shutil.copy(SCRIPT, ".")
+        test = shutil.copy(test, ".")
+    hide = "sys.modules.update(psycopg=None, fastapi=None, sqlalchemy=None, pytest_asyncio=None)"
+    code = f"import sys, pytest; {hide}; sys.exit(pytest.main())"
+    done = run("-c", code, "-p", "no:cacheprovider", test, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert done.returncode == 0 and "2 passed" in done.stdout
