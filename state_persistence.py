@@ -16,7 +16,6 @@ import asyncio
 import copy
 import hashlib
 import importlib.util
-import inspect
 import io
 import json
 import os
@@ -174,10 +173,7 @@ class StandIn(ReplayChatCompletionClient):
 
 def choose_model(offline: bool = False, *, required: bool = False) -> ChatCompletionClient:
     """The model set in the environment or ./.env, else the stand-in unless one is `required`."""
-    try:
-        load_dotenv(".env", encoding="utf-8-sig")
-    except UnicodeError:
-        sys.exit("Error: .env is not UTF-8 text. Save it again as UTF-8.")
+    _read_env()
     key = os.getenv("OPENAI_API_KEY", "").strip()
     url = os.getenv("OPENAI_BASE_URL", "").strip()
     name = os.getenv("OPENAI_MODEL", "").strip() or _DEFAULT_MODEL
@@ -206,6 +202,13 @@ def choose_model(offline: bool = False, *, required: bool = False) -> ChatComple
         },
         **options,
     )
+
+
+def _read_env() -> None:
+    try:
+        load_dotenv(".env", encoding="utf-8-sig")
+    except UnicodeError:
+        sys.exit("Error: .env is not UTF-8 text. Save it again as UTF-8.")
 
 
 # ---- The library: session, save, load, snapshot, restore ----
@@ -312,9 +315,10 @@ async def _built(
     build: _Build[_Target], conversation: object, is_new: bool
 ) -> AsyncIterator[_Target]:
     """Yield build(), once each of its holders is checked and marked as this conversation's."""
-    built = build()
-    target: Any = await built if inspect.isawaitable(built) else built
-    holders = [holder for each in _everyone(target, _is_full) for holder in await _holders(each)]
+    target = await _call(build)
+    # The sub-agents of AutoGen's own AssistantAgent may rightly have sessions of their own.
+    everyone = _everyone(target, lambda it: _is_full(it) or not isinstance(it, AssistantAgent))
+    holders = [holder for each in everyone for holder in await _holders(each)]
     with _USES_LOCK:
         _check_unshared(holders, conversation, is_new)
         use = _Use(conversation)
@@ -326,6 +330,11 @@ async def _built(
         yield target
     finally:
         use.is_open = False
+
+
+async def _call(build: _Build[_Target]) -> _Target:
+    built = build()
+    return await built if isinstance(built, Awaitable) else built
 
 
 def _check_unshared(holders: list[tuple[str, object]], conversation: object, is_new: bool) -> None:
@@ -430,22 +439,26 @@ def _holds_messages(context: ChatCompletionContext) -> bool:
     return bool(messages) and messages != context._initial_messages
 
 
-def _everyone(target: Any, opens_tools: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    """The target and each agent or team within it, also in the tools of the agents chosen."""
+def _everyone(target: Any, opens: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """The target and, if `opens` agrees, each agent or team within it, at any depth."""
     yield target
+    if opens(target):
+        for inner in _directly_within(target):
+            yield from _everyone(inner, opens)
+
+
+def _directly_within(target: Any) -> list[Any]:
     kinds = _kinds(target)
-    inner = []
     if "BaseGroupChat" in kinds:
-        inner = target._participants
-    elif "SocietyOfMindAgent" in kinds:
-        inner = [target._team]
-    elif "MessageFilterAgent" in kinds:
-        inner = [target._wrapped_agent]
-    elif "AssistantAgent" in kinds and opens_tools(target):
+        return list(target._participants)
+    if "SocietyOfMindAgent" in kinds:
+        return [target._team]
+    if "MessageFilterAgent" in kinds:
+        return [target._wrapped_agent]
+    if "AssistantAgent" in kinds:
         tools = [tool for workbench in target._workbench for tool in _stateful_tools(workbench)]
-        inner = [tool._task_runner for tool in tools if "TaskRunnerTool" in _kinds(tool)]
-    for each in inner:
-        yield from _everyone(each, opens_tools)
+        return [tool._task_runner for tool in tools if "TaskRunnerTool" in _kinds(tool)]
+    return []
 
 
 async def _holders(target: Any) -> list[tuple[str, object]]:
@@ -962,12 +975,16 @@ def _flush_folder(folder: Path) -> None:
 
 def explain(error: Exception) -> str:
     """The cause of an error in one line, without the API key."""
+    return _explain(error, [os.getenv("OPENAI_API_KEY", "").strip()])
+
+
+def _explain(error: Exception, keys: Collection[str]) -> str:
     text = str(error) if isinstance(error, StateError) else f"{type(error).__name__}: {error}"
     if _is_unreadable_reply(error):
         text += " (is the server's reply a chat completion?)"
-    key = os.getenv("OPENAI_API_KEY", "").strip()
-    if len(key) > 3:  # Not a dummy, such as "x".
-        text = text.replace(key, "[key]")
+    for key in keys:
+        if len(key) > 3:  # Not a dummy, such as "x".
+            text = text.replace(key, "[key]")
     # A team puts the whole traceback into the message.
     return _printable(" ".join(text.partition("\nTraceback")[0].split())[:1000])
 

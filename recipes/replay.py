@@ -253,10 +253,12 @@ async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
 
 
 def _names_within(target: ChatAgent | Team) -> list[str]:
-    """The names under which an agent or a team, and all within it, can speak."""
-    # A team speaks under its manager's name, as Magentic-One's orchestrator does.
-    names = (getattr(each, "_group_chat_manager_name", each.name) for each in _everyone(target))
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(map(_speaking_name, _everyone(target))))
+
+
+def _speaking_name(target: ChatAgent | Team) -> str:
+    """A team speaks under its manager's name, as Magentic-One's orchestrator does."""
+    return getattr(target, "_group_chat_manager_name", target.name)
 
 
 def _handoff_targets(agent: AssistantAgent) -> dict[str, str]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the clone.
+sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 
 import PIL.Image
 from autogen_agentchat.messages import MultiModalMessage
@@ -127,24 +128,16 @@ def report(got, photo):
     def against(what, kind, other):
         return got[what, kind, 10_000] / got[what, other, 10_000]
 
-    def growth(what, key, start=10_000):
-        return got[what, key, 100_000] / got[what, key, start]
-
     ratios = [
-        ("`save` / plain recipe", "0.8", against("persist", Ours, Plain)),
-        ("`load` / plain recipe", "1.3", against("resume", Ours, Plain)),
-        ("`save` / plain recipe, a team with a 2-megapixel photo", "1.2", photo),
-        ("`read_log` and `replay` / plain recipe", "7", against("resume", Log, Plain)),
-        ("`record` / `SQLiteSession`", "1", against("persist", Log, OpenAIAgents)),
-        ("`record`, 100,000 / 100 messages", "flat", growth("persist", Log, 100)),
-        ("`save` time at ten times the size", "20", growth("persist", Ours)),
-        ("`load` time at ten times the size", "20", growth("resume", Ours)),
-        ("`replay` time at ten times the size", "20", growth("resume", Log)),
-        *((f"{name} memory at ten times the size", "20", growth("memory", name)) for name in keys),
+        ("`save` / plain recipe", against("persist", Ours, Plain)),
+        ("`load` / plain recipe", against("resume", Ours, Plain)),
+        ("`save` / plain recipe, a team with a 2-megapixel photo", photo),
+        ("`read_log` and `replay` / plain recipe", against("resume", Log, Plain)),
+        ("`record` / `SQLiteSession`", against("persist", Log, OpenAIAgents)),
     ]
     table(
-        ["At 10,000 messages, unless it says otherwise", "Target", "Ratio"],
-        [[a, b, f"{c:.2f}"] for a, b, c in ratios],
+        ["At 10,000 messages, unless it says otherwise", "Ratio of times"],
+        [[name, f"{ratio:.2f}"] for name, ratio in ratios],
     )
 
 
@@ -164,6 +157,11 @@ async def main():
             lost, answered = await lost_in_races(kind, Path(folder, "raced"), racers=4, turns=25)
             rows.append([name, f"{broken} of 40", f"{lost} of {answered}"])
         table(["Under faults", "Files unreadable after a kill", "Turns lost in a race"], rows)
+
+        import service  # Only this part needs the web extra.
+
+        head = ["Web service", "1 session, s", "100 sessions, s", "Ratio", "Between two turns, s"]
+        table(head, list(service.rows(Path(folder).resolve())))
 
 
 if __name__ == "__main__":

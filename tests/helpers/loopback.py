@@ -7,10 +7,24 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def completion(text):
+def completion(text, tool=None, **arguments):
     message = {"role": "assistant", "content": text}
-    choice = {"index": 0, "finish_reason": "stop", "message": message}
+    if tool:
+        function = {"name": tool, "arguments": json.dumps(arguments)}
+        message["tool_calls"] = [{"index": 0, "id": "c1", "type": "function", "function": function}]
+    choice = {"index": 0, "finish_reason": "tool_calls" if tool else "stop", "message": message}
     return 200, {"id": "c", "model": "another-name", "choices": [choice]}
+
+
+def in_chunks(body):
+    """A completion as server-sent events: its words, and then its tool call."""
+    [choice] = body["choices"]
+    message = choice["message"]
+    deltas = [{"content": word} for word in re.findall(r"\s*\S+", message["content"] or "")]
+    choices = [{"index": 0, "delta": delta} for delta in deltas]
+    choices.append({**choice, "delta": {"tool_calls": message.get("tool_calls")}})
+    events = [json.dumps({**body, "choices": [each]}) for each in choices]
+    return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
 
 
 def recall(request):
@@ -22,7 +36,7 @@ def recall(request):
 class ModelServer(ThreadingHTTPServer):
     """Set `answer` to a function from a request to (status, JSON or raw text)."""
 
-    request_queue_size = 64
+    request_queue_size = 256
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -44,6 +58,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         self.server.authorizations.append(self.headers["Authorization"])
         status, body = self.server.answer(request)
+        if request.get("stream") and status == 200:
+            body = in_chunks(body)
         raw = isinstance(body, str)
         data = (body if raw else json.dumps(body)).encode()
         with suppress(ConnectionError):  # Some tests kill the client.

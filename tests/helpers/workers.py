@@ -1,22 +1,38 @@
 """The web service as real processes, on SQLite and on the PostgreSQL of TEST_DATABASE_URL."""
 
+import json
+import multiprocessing
 import os
 import re
+import runpy
+import sys
+import tempfile
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import psycopg
 import pytest
+import sqlalchemy as sql
 from loopback import recall
-from support import finish, start
+from support import finish
 
 from recipes.web_service import create_app
 from state_persistence import StandIn
 
 KEY = "sk-test-0123456789"
+STREAM = {"Accept": "text/event-stream"}
 MODULE = ("-m", "recipes.web_service")
 POSTGRES = os.getenv("TEST_DATABASE_URL")
+# The workers share one start of Python: each is a fork of a process that has done the imports.
+FORKS = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
+FORKS.set_forkserver_preload(
+    ["autogen_ext.models.openai", "openai.resources", "fastapi", "uvicorn", "psycopg", "pytest"]
+    + ["sqlalchemy.ext.asyncio", "autogen_agentchat.teams", "autogen_agentchat.agents", "httpx"]
+)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -27,22 +43,96 @@ def database(request):
         return
     if not POSTGRES:
         pytest.skip("set TEST_DATABASE_URL to a PostgreSQL server on which to create databases")
+    with new_postgres() as url:
+        yield url
+
+
+@contextmanager
+def new_postgres():
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(POSTGRES, autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
-        yield str(httpx.URL(POSTGRES).copy_with(path=f"/{name}"))
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+        try:
+            yield str(httpx.URL(POSTGRES).copy_with(path=f"/{name}"))
+        finally:
+            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def execute(database, statement):
+    url = database.replace("postgresql:", "postgresql+psycopg:") or "sqlite:///sessions.db"
+    with sql.create_engine(url, poolclass=sql.NullPool).begin() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+def become_python(arguments, env, logs):
+    os.environ.clear()
+    os.environ.update(env)
+    for stream, log in zip((sys.stdout, sys.stderr), logs, strict=True):
+        os.dup2(os.open(log, os.O_WRONLY), stream.fileno())
+    sys.path.insert(0, "")
+    option, program, *rest = arguments
+    sys.argv = [program, *rest]
+    if option == "-m":
+        sys.modules.pop(program, None)
+        runpy.run_module(program, run_name="__main__")
+    else:
+        exec(program, {"__name__": "__main__"})
+
+
+class Process:
+    """`python -m` or `python -c` as a process of its own, with the methods of a Popen."""
+
+    def __init__(self, *arguments, **env):
+        self.args, self.folder = list(map(str, arguments)), tempfile.TemporaryDirectory()
+        self.logs = [Path(self.folder.name, name) for name in ("out", "err")]
+        for log in self.logs:
+            log.touch()
+        self.fork = FORKS.Process(
+            target=become_python, args=(self.args, {**os.environ, **env}, self.logs)
+        )
+        self.fork.start()
+
+    @property
+    def returncode(self):
+        return self.fork.exitcode
+
+    def output(self):
+        return [log.read_text("utf-8", "replace") for log in self.logs]
+
+    def communicate(self, timeout):
+        self.fork.join(timeout)
+        assert self.returncode is not None, "it is still running"
+        return self.output()
+
+    def send_signal(self, number):
+        os.kill(self.fork.pid, number)
+
+    def kill(self):
+        self.fork.kill()
+        self.fork.join()
 
 
 class Worker(httpx.Client):
     """A client of one server process."""
 
     def __init__(self, process):
-        self.process, log = process, ""
-        while not (address := re.search(r"http://127.0.0.1:\d+", log)):
-            log += (line := process.stderr.readline())
-            assert line, log
-        super().__init__(base_url=address[0], timeout=60, trust_env=False)
+        def address():
+            assert process.returncode is None, process.output()
+            return re.search(r"http://127.0.0.1:\d+ ", process.output()[1])
+
+        self.process = process
+        super().__init__(
+            base_url=until(address)[0].strip(), timeout=60, trust_env=False, verify=False
+        )
 
     def new(self):
         response = self.post("/sessions")
@@ -52,6 +142,11 @@ class Worker(httpx.Client):
     def say(self, chat, text, key=None):
         headers = {} if key is None else {"Idempotency-Key": key}
         return self.post(f"{chat}/messages", json={"content": text}, headers=headers)
+
+    def hear(self, chat, text, key=None):
+        """Like say(), but it opens a stream."""
+        headers = {**STREAM, **({"Idempotency-Key": key} if key else {})}
+        return self.stream("POST", f"{chat}/messages", json={"content": text}, headers=headers)
 
     def said(self, chat):
         return [m["content"] for m in self.get(chat).json()["messages"] if m["source"] == "user"]
@@ -67,13 +162,13 @@ def launch(server):
 
     def launch(database, count=1, command=MODULE):
         env = {"DATABASE_URL": database, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
-        processes.extend(start(*command, "--port", 0, **env) for _ in range(count))
+        processes.extend(Process(*command, "--port", 0, **env) for _ in range(count))
         return [Worker(process) for process in processes[-count:]]
 
     yield launch
     for process in processes:
         process.kill()
-        process.wait()
+        process.folder.cleanup()
 
 
 def held_turn(server, worker, chat, key=None):
@@ -89,3 +184,9 @@ def in_process(engine):
     """A client of create_app(), as in people's own tests."""
     transport = httpx.ASGITransport(create_app(StandIn([]), engine))
     return httpx.AsyncClient(transport=transport, base_url="http://localhost")
+
+
+def events(text):
+    found = re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)
+    assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in found) == text
+    return [(name, json.loads(data)) for name, data in found]

@@ -6,20 +6,12 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-import sqlalchemy as sql
 from loopback import completion, recall
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import FIXTURES
-from workers import held_turn, in_process
+from workers import execute, held_turn, in_process
 
 from recipes.web_service import open_database
-
-
-def execute(database, statement):
-    url = database.replace("postgresql:", "postgresql+psycopg:") or "sqlite:///sessions.db"
-    with sql.create_engine(url, poolclass=sql.NullPool).begin() as connection:
-        result = connection.exec_driver_sql(statement)
-        return result.all() if result.returns_rows else None
 
 
 def test_a_repeat_gets_the_first_reply_on_any_worker_with_no_model_call(database, launch, server):

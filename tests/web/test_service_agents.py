@@ -1,0 +1,288 @@
+"""What create_service shows of each kind of agent and team, and what it refuses."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+import httpx
+import pytest
+from autogen_agentchat.agents import UserProxyAgent
+from autogen_agentchat.base import Handoff
+from autogen_agentchat.conditions import HandoffTermination, TextMessageTermination
+from autogen_agentchat.teams import DiGraphBuilder, Swarm
+from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_core import FunctionCall
+from autogen_core.model_context import UnboundedChatCompletionContext
+from autogen_core.models import UserMessage
+from fastapi import Depends, Header, HTTPException
+from stateful import full_agent, notes, only_tasks
+from support import FakeModel, agent, result, team, weather
+from workers import STREAM, events
+
+from recipes.full_state import GraphFlow, SocietyOfMindAgent
+from recipes.web_service import create_service, open_database
+from state_persistence import StateError
+
+
+class Script(FakeModel):
+    """Gives its replies in turn, each text as one chunk. A pair is a thought and a tool's name."""
+
+    def __init__(self, *replies):
+        super().__init__()
+        self.replies = iter(replies)
+
+    async def create(self, messages, **options):
+        if isinstance(reply := next(self.replies), str):
+            return result(reply)
+        thought, *tools = reply
+        arguments = '{"task": "Secret task.", "city": "Oslo"}'
+        return result([FunctionCall(tool, arguments, tool) for tool in tools], thought)
+
+    async def create_stream(self, messages, **options):
+        reply = await self.create(messages)
+        if isinstance(reply.content, str):
+            yield reply.content
+        yield reply
+
+
+def speaker(name, *replies, **options):
+    return full_agent(name, Script(*replies), model_client_stream=True, **options)
+
+
+@asynccontextmanager
+async def serving(build, **options):
+    engine = await open_database("sqlite:///:memory:")
+    app = create_service(build, engine, **options)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    try:
+        async with app.router.lifespan_context(app), client:
+            yield client
+    finally:
+        await engine.dispose()
+
+
+async def new(client):
+    return f"/sessions/{(await client.post('/sessions')).json()['id']}"
+
+
+async def say(client, chat, text="Hi.", **headers):
+    return await client.post(f"{chat}/messages", json={"content": text}, headers=headers)
+
+
+def lines(rows):
+    return [f"{row['source']}: {row['content']}" for row in rows]
+
+
+def boss(inner="spy", **options):
+    tools = [AgentTool(speaker(inner, "Secret."))]
+    return speaker(
+        "a", ("Secret plan.", inner), "Done.", tools=tools, reflect_on_tool_use=True, **options
+    )
+
+
+def with_a_namesake_in_a_tool():
+    inner = TeamTool(
+        team([speaker("a", "Secret."), speaker("b", "Secret.")], max_turns=2), "t", "."
+    )
+    first = speaker("a", (None, "t"), "Done.", tools=[inner], reflect_on_tool_use=True)
+    return team([first, speaker("b", "Fine.")], max_turns=2)
+
+
+def society(inner):
+    return SocietyOfMindAgent("s", team([speaker(inner, "Secret.")], max_turns=1), Script("Done."))
+
+
+def swarm(*members):
+    stop = HandoffTermination("user") | TextMessageTermination("b")
+    return Swarm(list(members), termination_condition=stop, max_turns=5)
+
+
+def asking(thought, handoff="user"):
+    return speaker(
+        "a", (thought, "weather", "transfer_to_user"), tools=[weather], handoffs=[handoff]
+    )
+
+
+def fan_out():
+    """b speaks while a's tool is running."""
+    has_spoken, in_the_tool = asyncio.Event(), asyncio.Event()
+
+    async def wait() -> str:
+        in_the_tool.set()
+        await has_spoken.wait()
+        await asyncio.sleep(0.05)
+        return "Waited."
+
+    class Late(Script):
+        async def create(self, messages, **options):
+            await in_the_tool.wait()
+            has_spoken.set()
+            return await super().create(messages)
+
+    builder = DiGraphBuilder().add_node(speaker("a", (None, "wait"), tools=[wait]))
+    builder.add_node(agent("b", Late("Meanwhile."), model_client_stream=True))
+    return GraphFlow(builder.get_participants(), builder.build())
+
+
+# What is served, the chunks that it streams, and its public messages.
+SCENES = {
+    "agent": (
+        lambda: speaker("a", "Hello.", memory=[notes("Secret.")]),
+        ["a: Hello."],
+        ["a: Hello."],
+    ),
+    "sub-agent": (boss, ["a: Done."], ["a: Done."]),
+    "sub-agent of one name": (lambda: boss("a"), ["a: Done."], ["a: Done."]),
+    "namesakes in a tool": (with_a_namesake_in_a_tool, *[["a: Done.", "b: Fine."]] * 2),
+    "summary": (
+        lambda: team([speaker("a", ("Secret.", "weather"), tools=[weather])], max_turns=1),
+        [],
+        ["a: Sunny in Oslo"],
+    ),
+    "nested team": (
+        lambda: team([team([speaker("a", "One."), society("spy")], max_turns=2)], max_turns=1),
+        ["a: One."],
+        ["a: One.", "s: Done."],
+    ),
+    "society with a namesake": (
+        lambda: team([society("b"), speaker("b", "Fine.")], max_turns=2),
+        [],
+        ["s: Done.", "b: Fine."],
+    ),
+    "filter": (lambda: only_tasks("f", speaker("a", "Hello.")), ["a: Hello."], ["a: Hello."]),
+    "fan-out": (fan_out, ["b: Meanwhile."], ["b: Meanwhile.", "a: Waited."]),
+    "handoff to an agent": (
+        lambda: swarm(
+            speaker("a", ("Secret.", "transfer_to_b"), handoffs=["b"]), speaker("b", "Yes?")
+        ),
+        ["b: Yes?"],
+        ["b: Yes?"],
+    ),
+    "handoff to the person": (lambda: swarm(asking("May I?")), [], ["a: May I?"]),
+    "lone handoff": (lambda: asking("May I?"), [], ["a: May I?"]),
+    "own handoff text": (
+        lambda: swarm(asking(None, Handoff(target="user", message="Approve?"))),
+        [],
+        ["a: Approve?"],
+    ),
+    "no words": (lambda: swarm(asking(None)), [], []),
+    "no words after a tool": (
+        lambda: speaker("a", (None, "weather"), "", tools=[weather], reflect_on_tool_use=True),
+        ["a: "],
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize(("build", "chunks", "public"), SCENES.values(), ids=SCENES)
+async def test_the_stream_the_reply_and_the_list_show_only_what_is_public(build, chunks, public):
+    async with serving(build) as client:
+        streamed, plain = await new(client), await new(client)
+        response = await say(client, streamed, **STREAM)
+        *body, last = events(response.text)
+        reply = {"reply": public[-1].partition(": ")[2] if public else ""}
+
+        assert response.headers["Content-Type"].startswith("text/event-stream")
+        assert lines(data for name, data in body if name == "chunk") == chunks
+        assert lines(data for name, data in body if name == "message") == public
+        assert last == ("done", reply) and (await say(client, plain)).json() == reply
+        assert lines((await client.get(streamed)).json()["messages"]) == ["user: Hi.", *public]
+
+
+async def test_a_reply_is_of_its_own_turn_and_an_answer_goes_to_the_agent_that_asked():
+    model = Script(
+        (None, "transfer_to_c"), ("May I?", "transfer_to_user"), (None, "transfer_to_user")
+    )
+
+    def build():
+        return swarm(agent("a", model, handoffs=["c"]), agent("c", model, handoffs=["user"]))
+
+    async with serving(build) as client:
+        assert (await say(client, chat := await new(client))).json() == {"reply": "May I?"}
+        assert (await say(client, chat, "Transferred to you.")).json() == {"reply": ""}
+        said = lines((await client.get(chat)).json()["messages"])
+    assert said == ["user: Hi.", "c: May I?", "user: Transferred to you."]
+
+
+async def test_your_own_examples_are_not_listed():
+    def build():
+        context = UnboundedChatCompletionContext([UserMessage(content="Secret.", source="user")])
+        return speaker("a", "Hello.", model_context=context)
+
+    async with serving(build) as client:
+        await say(client, chat := await new(client))
+        assert lines((await client.get(chat)).json()["messages"]) == ["user: Hi.", "a: Hello."]
+
+
+@pytest.mark.parametrize(
+    "replies", [[], [" "], ["\ud83d"]], ids=["raises", "empty", "half an emoji"]
+)
+async def test_a_turn_that_fails_ends_its_stream_with_an_error_and_stores_nothing(replies):
+    async with serving(lambda: team([speaker("a", *replies)], max_turns=1)) as client:
+        name, data = events((await say(client, chat := await new(client), **STREAM)).text)[-1]
+        assert (name, data["status"]) == ("error", 502) and "Nothing was stored" in data["detail"]
+        assert (await client.get(chat)).json() == {"messages": []}
+
+
+async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
+    headers = {**STREAM, "Idempotency-Key": "k"}
+    async with serving(lambda: speaker("a", "Hello.")) as client:
+        await say(client, chat := await new(client), **headers)
+        assert events((await say(client, chat, **headers)).text) == [("done", {"reply": "Hello."})]
+        answers = [("/sessions/unknown", "Hi."), (chat, " "), (chat, "Other content.")]
+        codes = [(await say(client, *each, **headers)).status_code for each in answers]
+    assert codes == [404, 422, 422]
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: team(["a", UserProxyAgent("ann")]), "ann is a UserProxyAgent .* terminal"),
+        (lambda: UserProxyAgent("ann", input_func=input), "terminal"),
+        (lambda: team(max_turns=None), "RoundRobinGroupChat would never stop"),
+        (lambda: full_agent(tools=[TeamTool(team(max_turns=None, name="x"), "t", ".")]), "x would"),
+    ],
+)
+async def test_what_would_never_answer_is_refused_at_the_start(build, cause):
+    with pytest.raises(StateError, match=cause):
+        async with serving(build):
+            pytest.fail("the server must not start")
+
+
+async def test_an_agent_that_is_made_once_gives_no_chat_to_a_new_session():
+    shared = agent()
+    async with serving(lambda: shared) as client:
+        await say(client, await new(client), "My PIN is 1234.")
+        refused = await client.post("/sessions")
+    assert refused.status_code == 500 and "inside build()" in refused.text
+
+
+async def test_a_build_that_fails_is_a_500_that_shows_no_key(monkeypatch, caplog):
+    monkeypatch.setenv("OTHER_API_KEY", "secret-123")
+    keys = []
+
+    def build():
+        assert not keys, keys
+        return agent()
+
+    async with serving(build) as client:
+        chat = await new(client)
+        keys.append("secret-123")
+        answers = [await client.post("/sessions"), await say(client, chat), await client.get(chat)]
+    assert {answer.status_code for answer in answers} == {500}
+    assert "[key]" in caplog.text and "secret" not in caplog.text + answers[1].text
+
+
+async def test_a_login_guards_every_route():
+    def login(token: Annotated[str, Header()]):
+        if token != "right":
+            raise HTTPException(401)
+
+    async with serving(agent, dependencies=[Depends(login)]) as client:
+        missing = await client.post("/sessions")
+        assert missing.status_code == 422 and "header value token" in missing.text
+        client.headers["token"] = "right"
+        assert (await say(client, chat := await new(client))).status_code == 200
+        client.headers["token"] = "wrong"
+        tries = [client.post("/sessions"), say(client, chat), client.get(chat), client.delete(chat)]
+        assert {answer.status_code for answer in await asyncio.gather(*tries)} == {401}
