@@ -38,7 +38,7 @@ class Sessions:
     waits: bool  # Whether racing turns wait for each other. If not, the first to save wins.
 
     async def take_turn(self, id: str, content: str, key: str | None, emit: Emit) -> str:
-        async with database._hold(self.engine, id) if self.waits else nullcontext() as holder:
+        async with database._holding(self.engine, id) if self.waits else nullcontext() as hold:
             # The row comes before the key, so a turn that is stored between them is seen.
             row = await self._fetch(id)
             if (reply := await self._earlier_reply(id, content, key)) is not None:
@@ -49,7 +49,7 @@ class Sessions:
                     reply = await _run(target, content, emit)
                     state = await snapshot(target)
                 also = None if key is None else _insert_reply(id, content, key, reply)
-                await database._store(self.engine, id, state, over=row, holder=holder, also=also)
+                await database._store(self.engine, id, state, over=row, hold=hold, also=also)
                 return reply
             except database._OvertakenError:
                 await self._fetch(

@@ -6,7 +6,6 @@ instead: a row that says who works on the conversation, and that expires unless 
 
 import asyncio
 import hashlib
-import itertools
 import secrets
 import weakref
 from collections.abc import AsyncIterator
@@ -46,13 +45,13 @@ async def db_session(
     build: _Build[_Target], engine: AsyncEngine, id: str, *, allow_changes: bool = False
 ) -> AsyncIterator[_Target]:
     """Yield build() with the id's row loaded, and save it if the block ends without an error."""
-    async with _hold(engine, id) as holder:
+    async with _holding(engine, id) as hold:
         row = await _fetch(engine, id)
         async with _built(build, _conversation(engine, id), is_new=row is None) as target:
             if row is not None:
                 await restore(target, row.state, allow_changes=allow_changes)
             yield target
-            await _store(engine, id, await snapshot(target), over=row, holder=holder)
+            await _store(engine, id, await snapshot(target), over=row, hold=hold)
 
 
 async def open_database(url: str) -> AsyncEngine:
@@ -106,7 +105,7 @@ async def _store(
     state: bytes,
     *,
     over: Any = None,
-    holder: str | None = None,
+    hold: "_Hold | None" = None,
     also: sql.Insert | None = None,
 ) -> None:
     """Store the state, unless its row has changed since it was read or the hold has been lost."""
@@ -118,7 +117,7 @@ async def _store(
         write = _SESSIONS.update().where(_is(id), _SESSIONS.c.revision == over.revision)
         write = write.values(state=state, revision=over.revision + 1)
     # The state goes first: a worker that freezes while it sends so much holds no lock yet.
-    statements = [write, _release(id, holder) if holder else None, also]
+    statements = [write, hold.release if hold else None, also]
     try:
         async with _transaction(engine) as connection:
             for statement in (each for each in statements if each is not None):
@@ -128,6 +127,8 @@ async def _store(
         if getattr(error.orig, "sqlstate", None) == _FROZE_IN_A_TRANSACTION:
             raise _OvertakenError from error
         raise
+    if hold:
+        hold.is_released = True
 
 
 # ---- The hold ----
@@ -137,74 +138,74 @@ _HAS_TABLES: weakref.WeakSet[sql.Engine] = weakref.WeakSet()
 
 
 @asynccontextmanager
-async def _hold(engine: AsyncEngine, id: str) -> AsyncIterator[str]:
-    """Wait for the conversation's turn, and yield the name under which it is held."""
-    loop = asyncio.get_running_loop()
+async def _holding(engine: AsyncEngine, id: str) -> AsyncIterator["_Hold"]:
+    """Wait for the conversation's turn, and keep it until the block ends."""
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    async with _QUEUES.setdefault((loop, engine, id), asyncio.Lock()):
-        holder, taken, done = secrets.token_hex(16), loop.create_future(), asyncio.Event()
+    async with _QUEUES.setdefault((asyncio.get_running_loop(), engine, id), asyncio.Lock()):
+        hold = _Hold(engine, id)
         # In a task of its own, so that a cancel never lands between a write and its answer.
-        keeper = asyncio.create_task(_keep_hold(engine, id, holder, taken, done))
+        keeper = asyncio.create_task(hold.keep())
         try:
-            await asyncio.wait([taken, keeper], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([hold.taken, keeper], return_when=asyncio.FIRST_COMPLETED)
             if keeper.done():
                 keeper.result()  # It has failed.
-            yield holder
+            yield hold
         finally:
-            done.set()
+            hold.done.set()
             await asyncio.shield(keeper)
 
 
-async def _keep_hold(
-    engine: AsyncEngine, id: str, holder: str, taken: asyncio.Future[None], done: asyncio.Event
-) -> None:
-    """Take the hold, renew it until the block is done, and let go."""
-    if engine.sync_engine not in _HAS_TABLES:  # On first use, whoever made the engine.
-        await _make_table(engine, _SESSIONS)
-        await _make_table(engine, _HOLDS)
-        _HAS_TABLES.add(engine.sync_engine)
+class _Hold:
+    def __init__(self, engine: AsyncEngine, id: str) -> None:
+        self.engine, self.id, self.holder = engine, id, secrets.token_hex(16)
+        self.taken = asyncio.get_running_loop().create_future()
+        self.done = asyncio.Event()
+        self.is_released = False  # By the transaction that saved the turn.
+        is_mine = _is(id, _HOLDS) & (_HOLDS.c.holder == self.holder)
+        self.renew = _HOLDS.update().where(is_mine).values(expires=_now(engine) + _HOLD_SECONDS)
+        self.release = _HOLDS.delete().where(is_mine)
 
-    for polls in itertools.count():
-        # After an outage every hold has expired. A living holder first gets time to renew.
-        may_take_over = polls * _POLL_SECONDS > 1.5 * _RENEW_SECONDS
-        if (await _execute(engine, _take(engine, id, holder, may_take_over))).rowcount:
-            break
-        if await _comes(done, _POLL_SECONDS):
+    async def keep(self) -> None:
+        """Take the hold, renew it until the block is done, and let go."""
+        if not await self._take():
             return
-    taken.set_result(None)
+        self.taken.set_result(None)
+        # An error is no reason to stop the block: the save checks the hold, and a hold expires.
+        try:
+            while not await self._is_done_within(_RENEW_SECONDS):
+                with suppress(sql.exc.SQLAlchemyError):
+                    await _execute(self.engine, self.renew)
+        finally:
+            if not self.is_released:
+                with suppress(sql.exc.SQLAlchemyError):
+                    await _execute(self.engine, self.release)
 
-    # An error is no reason to stop the block: the save checks the hold, and a hold expires.
-    try:
-        while not await _comes(done, _RENEW_SECONDS):
-            with suppress(sql.exc.SQLAlchemyError):
-                await _execute(engine, _renew(engine, id, holder))
-    finally:
-        with suppress(sql.exc.SQLAlchemyError):
-            await _execute(engine, _release(id, holder))
+    async def _take(self) -> bool:
+        if self.engine.sync_engine not in _HAS_TABLES:  # On first use, whoever made the engine.
+            await _make_table(self.engine, _SESSIONS)
+            await _make_table(self.engine, _HOLDS)
+            _HAS_TABLES.add(self.engine.sync_engine)
 
+        mine = {"holder": self.holder, "expires": _now(self.engine) + _HOLD_SECONDS}
+        insert = _insert(self.engine, _HOLDS).values(id_hash=_hash(self.id), **mine)
+        take: sql.Executable = insert.on_conflict_do_nothing()
+        polls = 0
+        while not (await _execute(self.engine, take)).rowcount:
+            if await self._is_done_within(_POLL_SECONDS):
+                return False
+            polls += 1
+            # After an outage every hold has expired, so a living holder first gets time to renew.
+            if polls * _POLL_SECONDS > 1.5 * _RENEW_SECONDS:
+                has_expired = _HOLDS.c.expires < _now(self.engine)
+                take = insert.on_conflict_do_update(
+                    index_elements=["id_hash"], set_=mine, where=has_expired
+                )
+        return True
 
-async def _comes(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-    return event.is_set()
-
-
-def _take(engine: AsyncEngine, id: str, holder: str, may_take_over: bool) -> sql.Executable:
-    hold = {"holder": holder, "expires": _now(engine) + _HOLD_SECONDS}
-    insert = _insert(engine, _HOLDS).values(id_hash=_hash(id), **hold)
-    if not may_take_over:
-        return insert.on_conflict_do_nothing()
-    has_expired = _HOLDS.c.expires < _now(engine)
-    return insert.on_conflict_do_update(index_elements=["id_hash"], set_=hold, where=has_expired)
-
-
-def _renew(engine: AsyncEngine, id: str, holder: str) -> sql.Executable:
-    update = _HOLDS.update().where(_is(id, _HOLDS), _HOLDS.c.holder == holder)
-    return update.values(expires=_now(engine) + _HOLD_SECONDS)
-
-
-def _release(id: str, holder: str) -> sql.Executable:
-    return _HOLDS.delete().where(_is(id, _HOLDS), _HOLDS.c.holder == holder)
+    async def _is_done_within(self, seconds: float) -> bool:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.done.wait(), seconds)
+        return self.done.is_set()
 
 
 # ---- The two databases ----
