@@ -1,7 +1,5 @@
 """Every Python block of the README and the manual runs."""
 
-import ast
-import inspect
 import re
 import shutil
 from pathlib import Path
@@ -10,42 +8,60 @@ import PIL.Image
 import pytest
 from autogen_agentchat.messages import MultiModalMessage
 from autogen_core import FunctionCall, Image
-from support import ROOT, SCRIPT, FakeModel, agent, run, scripted, talked, team, weather
+from support import (
+    ROOT,
+    SCRIPT,
+    FakeModel,
+    agent,
+    blocks,
+    run,
+    run_block,
+    scripted,
+    talked,
+    team,
+    weather,
+)
 
 from state_persistence import save
 
-
-def blocks(*pages):
-    text = "\n".join((ROOT / page).read_text(encoding="utf-8") for page in pages)
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-
-async def execute(block, **names):
-    code = compile(block, "<docs>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    if inspect.iscoroutine(running := eval(code, names)):
-        await running
-    return names
-
-
-MANUAL = blocks("docs/reference.md", "docs/recipes.md")
+PAGES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
+# The examples of the other pages need the web extra, so tests/web/test_service_docs.py runs them.
+MANUAL = blocks(*(page for page in PAGES if not re.search("database|web_service|streaming", page)))
 [MOVING] = [block for block in MANUAL if "agent_framework" in block]
 
 
-def test_the_readmes_programs_recall_the_color_beside_the_script_alone():
+def test_the_readmes_first_program_needs_nothing_of_ours(server):
+    program = blocks("README.md")[0]
+    assert "load_state(" in program and "state_persistence" not in program
+    Path("program.py").write_text(program, encoding="utf-8")
+    Path(".env").write_text("OPENAI_API_KEY=any\nOPENAI_MODEL=another-name\n")
+    done = run("program.py", PYTHONPATH="", OPENAI_BASE_URL=server.url)
+    assert (done.stdout, done.stderr) == ("It is teal.\n", "")
+
+
+def test_the_readmes_second_program_prints_what_it_shows_beside_the_script_alone():
     shutil.copy(SCRIPT, ".")
-    plain, with_session = blocks("README.md")
-    assert "load_state(" in plain and "session(" in with_session
-    for program in (plain, with_session):
-        Path("program.py").write_text(program, encoding="utf-8")
-        done = run("program.py", PYTHONPATH="")
-        assert done.stderr == "" and done.stdout.endswith("\nYour favorite color is teal.\n")
+    _, program = blocks("README.md")
+    Path("program.py").write_text(program, encoding="utf-8")
+    done = run("program.py", PYTHONPATH="")
+    assert done.stderr == "" and [done.stdout] == blocks("README.md", language="text")
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in ["README.md", *PAGES]:
+        links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8"))
+        for name, anchor in links:
+            target = (ROOT / page).parent / name if name else ROOT / page
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in ["", *anchors], (page, name)
 
 
 @pytest.mark.parametrize("number", [n for n, block in enumerate(MANUAL) if block != MOVING])
 async def test_a_block_of_the_manual_runs_without_an_error_or_a_warning(number):
     await save(await talked(team()), "team.json")
     model = FakeModel(parallel_calls=False)
-    await execute(MANUAL[number], model=model, agent=agent(), build=lambda: agent(model=model))
+    await run_block(MANUAL[number], model=model, agent=agent(), build=lambda: agent(model=model))
 
 
 async def test_agent_frameworks_own_client_sends_the_earlier_conversation(server, monkeypatch):
@@ -58,7 +74,7 @@ async def test_agent_frameworks_own_client_sends_the_earlier_conversation(server
     old = agent(model=model, tools=[weather], reflect_on_tool_use=True)
     task = MultiModalMessage(source="ann", content=["Here?", Image(PIL.Image.new("RGB", (1, 1)))])
     await save(await talked(old, task), "chat.json")
-    await execute(MOVING)
+    await run_block(MOVING)
 
     asked, call, result, reply, new = server.requests[-1]["input"]
     text, image = asked["content"]

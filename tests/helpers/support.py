@@ -1,6 +1,8 @@
 """Agents, models and processes that several test files use."""
 
+import ast
 import importlib
+import inspect
 import io
 import json
 import logging
@@ -180,3 +182,15 @@ def call(program, *args, **env):
         print(code, file=err)
         code = 1
     return subprocess.CompletedProcess(args, code or 0, out.getvalue(), err.getvalue())
+
+
+def blocks(*pages, language="python"):
+    text = "\n".join((ROOT / page).read_text(encoding="utf-8") for page in pages)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+async def run_block(block, **names):
+    code = compile(block, "<docs>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(running := eval(code, names)):
+        await running
+    return names
