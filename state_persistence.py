@@ -5,7 +5,12 @@ AutoGen does this with two calls, and any JSON store can stand between them:
     state = await old_agent.save_state()
     await new_agent.load_state(state)
 
-Run this file to see them work:
+In a real program, let session() make them. It guards against crashes, races and the wrong file:
+
+    async with session(build, "chat.json") as agent:  # build() returns a fresh agent or team.
+        await agent.run(task="Hello.")
+
+Run this file to see the two calls work:
 
     python state_persistence.py                                  the demo
     python state_persistence.py --session chat.json "message"    one turn of a saved chat
@@ -120,6 +125,7 @@ def _check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
 
 
 def _check_whole_characters(said: Sequence[BaseMessage], what: str) -> None:
+    """A reply that was cut within an emoji ends in a lone surrogate, which UTF-8 cannot hold."""
     if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
         raise ValueError(f"{what} holds half an emoji, which no later request could carry")
 
@@ -276,7 +282,7 @@ async def snapshot(target: ChatAgent | Team) -> bytes:
         _check_threads(parts)
         data = _serialize(state, parts)
     for part in parts:
-        for cure in await _cures(part.target):
+        for cure in await _cures_for_losses(part.target):
             warnings.warn(f"{_left_out(part.name)} {cure}", stacklevel=2)
     return data
 
@@ -293,7 +299,9 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
         _check_state(target.name, state, like=before)
         memories = [_unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
-    for what in _fill_memories(parts, memories) + await _unplaced(target, state, before):
+    for what in _fill_memories(parts, memories) + await _unplaced_after_loading(
+        target, state, before
+    ):
         warnings.warn(_LostPartWarning(what), stacklevel=2)
 
 
@@ -314,10 +322,9 @@ _USES_LOCK = threading.Lock()
 async def _built(
     build: _Build[_Target], conversation: object, is_new: bool
 ) -> AsyncIterator[_Target]:
-    """Yield build(), once each of its holders is checked and marked as this conversation's."""
+    """Yield build(), and mark the objects that hold its conversation, such as its contexts."""
     target = await _call(build)
-    # The sub-agents of AutoGen's own AssistantAgent may rightly have sessions of their own.
-    everyone = _everyone(target, lambda it: _is_full(it) or not isinstance(it, AssistantAgent))
+    everyone = _everyone(target, opens=_owns_its_inner_agents)
     holders = [holder for each in everyone for holder in await _holders(each)]
     with _USES_LOCK:
         _check_unshared(holders, conversation, is_new)
@@ -333,8 +340,18 @@ async def _built(
 
 
 async def _call(build: _Build[_Target]) -> _Target:
+    if not callable(build):
+        raise TypeError("build must be a function that makes a new agent or team on each call")
     built = build()
-    return await built if isinstance(built, Awaitable) else built
+    target = await built if isinstance(built, Awaitable) else built
+    if not hasattr(target, "save_state"):
+        raise TypeError(f"build() must return an agent or a team, not a {type(target).__name__}")
+    return target
+
+
+def _owns_its_inner_agents(target: object) -> bool:
+    """AutoGen's AssistantAgent does not save its sub-agents, so they may have their own session."""
+    return _is_full(target) or not isinstance(target, AssistantAgent)
 
 
 def _check_unshared(holders: list[tuple[str, object]], conversation: object, is_new: bool) -> None:
@@ -487,7 +504,7 @@ def _is_full(target: object) -> bool:
     return bool(getattr(target, "saves_full_state", False))
 
 
-async def _cures(target: Any) -> list[str]:
+async def _cures_for_losses(target: Any) -> list[str]:
     """What to do about each thing that the target's own save_state() leaves out."""
     cures = []
     if kind := await _incomplete_kind(target):
@@ -768,14 +785,16 @@ def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]
     return unplaced
 
 
-async def _unplaced(target: ChatAgent | Team, state: _State, before: _State) -> list[str]:
-    if not _extras(target.name, state, like=before):
+async def _unplaced_after_loading(
+    target: ChatAgent | Team, state: _State, before: _State
+) -> list[str]:
+    if not _unplaced_keys(target.name, state, like=before):
         return []
     # An empty context may leave a key out of its state, so ask again now that it is loaded.
-    return _extras(target.name, state, like=await target.save_state())
+    return _unplaced_keys(target.name, state, like=await target.save_state())
 
 
-def _extras(name: str, state: _State, like: _State) -> list[str]:
+def _unplaced_keys(name: str, state: _State, like: _State) -> list[str]:
     """What recipes.full_state or a custom model context saved, and `like` has no key for."""
     extras = []
     for member, saved, own in _side_by_side(name, state, like):

@@ -3,8 +3,9 @@
 AutoGen has no public way to ask for most of these facts, so this file reads private attributes.
 """
 
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from autogen_agentchat import messages as chat
@@ -13,8 +14,16 @@ from autogen_agentchat.base import ChatAgent, TaskResult, Team
 from autogen_agentchat.teams import BaseGroupChat, GraphFlow, Swarm
 from autogen_core.models import AssistantMessage
 
-from state_persistence import StateError, _check_reply, _check_whole_characters, _everyone, _manager
+from state_persistence import (
+    _BUILD_IT,
+    StateError,
+    _check_reply,
+    _check_whole_characters,
+    _everyone,
+    _manager,
+)
 
+from ._web_keys import holds_a_key
 from .replay import _speaking_name
 from .transcript import _said_in_public
 
@@ -37,17 +46,32 @@ def check_servable(target: ChatAgent | Team) -> None:
             raise StateError(f"{each.name} would never stop. {cure}")
 
 
+def check_unshared(one: ChatAgent | Team, other: ChatAgent | Team) -> None:
+    """Compare two results of build(). A server has many conversations, so look into every tool."""
+    for ours, theirs in zip(_everyone(one), _everyone(other), strict=False):
+        if _share(ours, theirs, "_model_context"):
+            raise StateError(f"every session would share {ours.name}'s model context. {_BUILD_IT}")
+        if _share(ours, theirs, "_termination_condition"):
+            doubt = f"Every session shares {ours.name}'s termination condition, and can trigger it."
+            warnings.warn(f"{doubt} Make it inside build().", stacklevel=1)
+
+
+def _share(one: object, other: object, attribute: str) -> bool:
+    value = getattr(one, attribute, None)
+    return value is not None and value is getattr(other, attribute, None)
+
+
 async def run_turn(target: ChatAgent | Team, content: str, emit: Emit) -> str:
     """Give the target the person's message, emit what it says in public, and return its reply."""
     earlier = list(await _thread(target))
     task, view = _task(target, earlier, content), _View(target)
     emitted = set()
-    async for item in target.run_stream(task=task, output_task_messages=False):
+    async for item in _without_keys(target.run_stream(task=task, output_task_messages=False)):
         if isinstance(item, TaskResult):
             said = item.messages
         elif not view.is_surely_public(item):
             continue
-        elif isinstance(item, chat.ModelClientStreamingChunkEvent):
+        elif isinstance(item, chat.ModelClientStreamingChunkEvent) and item.source in view.agents:
             emit("chunk", {"source": item.source, "content": item.content})
         elif shown := view.show(item):
             emit("message", shown)
@@ -82,6 +106,17 @@ def _task(target: object, thread: Sequence[_Message], content: str) -> chat.Base
     if isinstance(target, Swarm) and last and last.target not in target._participant_names:
         return chat.HandoffMessage(source="user", target=last.source, content=content)
     return chat.TextMessage(source="user", content=content)
+
+
+async def _without_keys(stream: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    """AutoGen makes a sub-agent's model error a tool's result, to be shown and stored."""
+    async for item in stream:
+        for result in item.content if isinstance(item, chat.ToolCallExecutionEvent) else []:
+            if result.is_error and holds_a_key(result.content):
+                async for _ in stream:  # A team would go on by itself, after the hold is gone.
+                    pass
+                raise RuntimeError(result.content)
+        yield item
 
 
 def _check(said: Sequence[_Message], has_words: bool) -> None:

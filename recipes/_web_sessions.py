@@ -13,8 +13,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from state_persistence import StateError, _Build, _built, _call, restore, snapshot
 
 from . import database
-from ._web_agents import Emit, check_servable, public_messages, run_turn
-from ._web_log import hide_keys, log_failure
+from ._web_agents import Emit, check_servable, check_unshared, public_messages, run_turn
+from ._web_keys import hide_keys, log_failure
 from .database import _SESSIONS, _conversation, _hash, _is
 
 _CONFLICT = (
@@ -72,7 +72,8 @@ class Sessions:
         return await self._earlier_reply(id, content, key)
 
     async def check_build(self) -> None:
-        check_servable(await _call(self.build))
+        check_servable(target := await _call(self.build))
+        check_unshared(target, await _call(self.build))
 
     async def create(self) -> str:
         id = secrets.token_urlsafe(32)

@@ -45,6 +45,8 @@ async def db_session(
     build: _Build[_Target], engine: AsyncEngine, id: str, *, allow_changes: bool = False
 ) -> AsyncIterator[_Target]:
     """Yield build() with the id's row loaded, and save it if the block ends without an error."""
+    if not isinstance(id, str):
+        raise TypeError(f"id must be a string, not a {type(id).__name__}")
     async with _holding(engine, id) as hold:
         row = await _fetch(engine, id)
         async with _built(build, _conversation(engine, id), is_new=row is None) as target:

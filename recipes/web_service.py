@@ -31,7 +31,7 @@ from state_persistence import StateError, _Build, _read_env, build_agent, choose
 if not __package__:  # This file is run by its path. The imports below need a package.
     __package__, __path__ = __name__, [str(Path(__file__).parent)]
 
-from ._web_log import log_failure
+from ._web_keys import log_failure
 from ._web_sessions import Sessions
 from .database import open_database as open_database
 

@@ -206,3 +206,9 @@ async def test_build_may_be_async(store):
                 await talked(target)
             *_, manager = (await target.save_state())["agent_states"].values()
             assert manager["message_thread"][-1]["source"] == speaker
+
+
+@pytest.mark.parametrize("build", [agent(), lambda: None, lambda: (agent(), notes())])
+async def test_a_build_that_is_no_function_or_returns_no_agent_is_named(build):
+    with pytest.raises(TypeError, match="^build.* must"):
+        await turn(build, "chat.json")

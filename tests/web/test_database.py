@@ -46,6 +46,11 @@ async def test_any_string_is_an_id_of_its_own_conversation(engines):
     assert [await said(engines[0], id) for id in ids] == [[str(n)] * 2 for n in range(len(ids))]
 
 
+async def test_an_id_that_is_no_string_is_named():
+    with pytest.raises(TypeError, match="id must be a string"):
+        await turn(None, "Hi.", 42)
+
+
 async def test_racing_turns_of_two_workers_all_run_once(engines):
     await asyncio.gather(*[turn(engines[number % 2], str(number)) for number in range(10)])
     assert sorted(await said(engines[0])) == list("0123456789")

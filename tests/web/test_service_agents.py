@@ -9,7 +9,7 @@ import pytest
 from autogen_agentchat.agents import UserProxyAgent
 from autogen_agentchat.base import Handoff
 from autogen_agentchat.conditions import HandoffTermination, TextMessageTermination
-from autogen_agentchat.teams import DiGraphBuilder, Swarm
+from autogen_agentchat.teams import DiGraphBuilder, SelectorGroupChat, Swarm
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from autogen_core.model_context import UnboundedChatCompletionContext
@@ -149,6 +149,17 @@ SCENES = {
         [],
         ["s: Done.", "b: Fine."],
     ),
+    "selector that streams": (
+        lambda: SelectorGroupChat(
+            [speaker("a", "Hello."), agent("b")],
+            Script("a"),
+            max_turns=1,
+            model_client_streaming=True,
+            emit_team_events=True,
+        ),
+        ["a: Hello."],
+        ["a: Hello."],
+    ),
     "filter": (lambda: only_tasks("f", speaker("a", "Hello.")), ["a: Hello."], ["a: Hello."]),
     "fan-out": (fan_out, ["b: Meanwhile."], ["b: Meanwhile.", "a: Waited."]),
     "handoff to an agent": (
@@ -234,6 +245,9 @@ async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
     assert codes == [404, 422, 422]
 
 
+SHARED = agent("spy")
+
+
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
@@ -241,20 +255,47 @@ async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
         (lambda: UserProxyAgent("ann", input_func=input), "terminal"),
         (lambda: team(max_turns=None), "RoundRobinGroupChat would never stop"),
         (lambda: full_agent(tools=[TeamTool(team(max_turns=None, name="x"), "t", ".")]), "x would"),
+        (lambda: team([SHARED]), "share spy's model context"),
+        (lambda: agent(tools=[AgentTool(SHARED)]), "share spy's"),
     ],
 )
-async def test_what_would_never_answer_is_refused_at_the_start(build, cause):
+async def test_what_would_never_answer_or_would_mix_chats_is_refused_at_the_start(build, cause):
     with pytest.raises(StateError, match=cause):
         async with serving(build):
             pytest.fail("the server must not start")
 
 
-async def test_an_agent_that_is_made_once_gives_no_chat_to_a_new_session():
-    shared = agent()
-    async with serving(lambda: shared) as client:
+async def test_a_termination_condition_that_is_made_once_is_a_warning_at_the_start():
+    stop = HandoffTermination("user")
+    with pytest.warns(UserWarning, match="shares RoundRobinGroupChat's termination condition"):
+        async with serving(lambda: team(termination_condition=stop)):
+            pass
+
+
+async def test_an_agent_that_is_kept_after_the_start_gives_no_chat_to_a_new_session():
+    kept = []
+    async with serving(lambda: kept[0] if kept else agent()) as client:
+        kept.append(agent())
         await say(client, await new(client), "My PIN is 1234.")
         refused = await client.post("/sessions")
     assert refused.status_code == 500 and "inside build()" in refused.text
+
+
+async def test_a_key_in_a_sub_agents_error_is_neither_shown_nor_stored(monkeypatch, caplog):
+    class Refused(FakeModel):
+        async def create(self, messages, **options):
+            raise ValueError("Bad key secret-123")
+
+    def build():
+        tools = [AgentTool(agent("spy", Refused()))]
+        return team([speaker("a", (None, "spy"), tools=tools)], max_turns=1)
+
+    monkeypatch.setenv("OTHER_API_KEY", "secret-123")
+    async with serving(build) as client:
+        [(name, data)] = events((await say(client, chat := await new(client), **STREAM)).text)
+        assert (name, data["status"]) == ("error", 502)
+        assert (await client.get(chat)).json() == {"messages": []}
+    assert "Bad key [key]" in caplog.text and "secret" not in caplog.text
 
 
 async def test_a_build_that_fails_is_a_500_that_shows_no_key(monkeypatch, caplog):

@@ -114,6 +114,7 @@ def test_a_sigterm_finishes_the_turns_and_leaves_a_client_that_does_not_read(dat
             until(lambda: len(refunds()) == 2)
             one.process.send_signal(signal.SIGTERM)
             until(lambda: "Waiting for connections" in one.process.output()[1])
+            time.sleep(3.5)  # Longer than it waits for clients when no turn is running.
         assert turn.result().json() == {"reply": "Refunded A1."}
         assert "Traceback" not in finish(one.process, timeout=60).stderr
     assert (two.said(chat), two.said(other)) == (["refund A1"], ["refund huge"])

@@ -1,4 +1,4 @@
-"""Keep API keys out of the web service's log. A model's error can quote the key."""
+"""Keep API keys out of the web service's log and answers. A model's error can quote the key."""
 
 import logging
 import os
@@ -25,6 +25,11 @@ def hide_keys(target: Any) -> None:
     _OWN_KEYS.set([key for key in keys if len(key) > 3])
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_holds_no_key)
+
+
+def holds_a_key(text: str) -> bool:
+    """Only a long one counts here, since a short one may be a dummy or a plain word."""
+    return any(len(key) >= 8 and key in text for key in _OWN_KEYS.get([]))
 
 
 def _environments_keys() -> list[str]:
