@@ -24,6 +24,7 @@ _RENEW_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 _COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
 _READ_ONLY, _FROZE_IN_A_TRANSACTION = "25006", "25P03"  # PostgreSQL's codes for these errors.
+_OVERTAKEN = "the conversation was taken over, changed or deleted during this turn."
 _SESSIONS = sql.Table(
     "agent_sessions",
     sql.MetaData(),
@@ -63,6 +64,7 @@ async def open_database(url: str) -> AsyncEngine:
     if scheme in ("postgresql", "postgres"):
         address = sql.make_url(f"postgresql+psycopg://{rest}")
         options["connect_args"] = {"prepare_threshold": None}  # For transaction poolers.
+        options |= {"pool_size": 15, "max_overflow": 0}  # Keep them open: a new one is slow.
     elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
         address = sql.make_url(f"sqlite+aiosqlite://{rest}?timeout=30")
         if address.database == ":memory:":  # It lives in one connection, so requests take turns.
@@ -80,8 +82,7 @@ async def open_database(url: str) -> AsyncEngine:
 
 
 class _OvertakenError(StateError):
-    def __init__(self) -> None:
-        super().__init__("the conversation was taken over, changed or deleted during this turn.")
+    """The turn has lost a race, so nothing of it was stored."""
 
 
 def _hash(text: str) -> str:
@@ -124,10 +125,10 @@ async def _store(
         async with _transaction(engine) as connection:
             for statement in (each for each in statements if each is not None):
                 if not (await connection.execute(statement, execution_options=_COUNTED)).rowcount:
-                    raise _OvertakenError
+                    raise _OvertakenError(_OVERTAKEN)
     except sql.exc.DBAPIError as error:
         if getattr(error.orig, "sqlstate", None) == _FROZE_IN_A_TRANSACTION:
-            raise _OvertakenError from error
+            raise _OvertakenError(_OVERTAKEN) from error
         raise
     if hold:
         hold.is_released = True

@@ -19,7 +19,6 @@ from state_persistence import (
     _exists,
     _read,
     _refusing,
-    _to_json,
     _write,
     run_program,
 )
@@ -158,12 +157,13 @@ async def _main() -> None:
         data = _read(args.old)
         with _refusing("it is not JSON"):
             state, place = _unwrap(json.loads(data))
-        data = _to_json(upgrade(state))
+        state = upgrade(state)
     except StateError as error:
         raise StateError(f"Cannot upgrade {args.old}: {error}") from error
     if _exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(args.new))
-    _write(args.new.resolve(), data)
+    text = json.dumps(state, ensure_ascii=False)  # It keeps a NaN, which a custom state may hold.
+    _write(args.new.resolve(), text.encode(errors="backslashreplace"))
     if place:
         print(f"Unwrapped the state from {place}.")
     print(f"Wrote {args.new}.")

@@ -107,7 +107,7 @@ async def photo_ratio(folder, size=(1632, 1224), rounds=11):
 def table(head, rows):
     print()
     for row in [head, ["---", *["--:"] * (len(head) - 1)], *rows]:
-        print("|", " | ".join(row), "|")
+        print("|", " | ".join(row), "|", flush=True)
 
 
 def number(value):
@@ -146,6 +146,12 @@ async def main():
     print(", ".join(f"{name} {version(name)}" for name in PACKAGES), flush=True)
     # Not the system's temporary folder: that can be in memory, where a flush costs nothing.
     with tempfile.TemporaryDirectory(dir=".") as folder:
+        import service  # Only this part needs the web extra.
+
+        # First, while this process is small: it also holds the clients and the model.
+        head = ["Web service", "1 session, s", "100 sessions, s", "Ratio", "Between two turns, s"]
+        table(head, list(service.rows(Path(folder).resolve())))
+
         got = {}
         for size, rounds in ROUNDS.items():
             got |= await measure(LOCAL + PEERS, size, rounds, folder)
@@ -157,11 +163,6 @@ async def main():
             lost, answered = await lost_in_races(kind, Path(folder, "raced"), racers=4, turns=25)
             rows.append([name, f"{broken} of 40", f"{lost} of {answered}"])
         table(["Under faults", "Files unreadable after a kill", "Turns lost in a race"], rows)
-
-        import service  # Only this part needs the web extra.
-
-        head = ["Web service", "1 session, s", "100 sessions, s", "Ratio", "Between two turns, s"]
-        table(head, list(service.rows(Path(folder).resolve())))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from http.client import HTTPConnection
 from statistics import median
@@ -17,6 +17,7 @@ from workers import POSTGRES, Process, Worker, new_postgres
 
 from state_persistence import build_agent, choose_model
 
+MODEL_SECONDS = 1
 model = cache(choose_model)
 
 
@@ -32,11 +33,11 @@ def swarm():
 class SlowModel(ModelServer):
     def __init__(self):
         super().__init__()
-        self.starts, self.answer = [], self.after_a_second
+        self.starts, self.answer = [], self.after_a_while
 
-    def after_a_second(self, request):
+    def after_a_while(self, request):
         self.starts.append(time.perf_counter())
-        time.sleep(1)
+        time.sleep(MODEL_SECONDS)
         return completion("Fine.")
 
 
@@ -60,7 +61,8 @@ def say(worker, chat, with_a_key=False):
         headers["Idempotency-Key"] = os.urandom(16).hex()
     with closing(HTTPConnection("127.0.0.1", worker.base_url.port)) as connection:
         connection.request("POST", f"{chat}/messages", json.dumps({"content": "Hi."}), headers)
-        assert json.load(connection.getresponse()) == {"reply": "Fine."}
+        answer = json.load(connection.getresponse())
+    assert answer == {"reply": "Fine."}, answer
 
 
 def seconds(turns):
@@ -81,7 +83,7 @@ def measure(build, url, with_a_key, server, sessions=100, rounds=5):
             alone, together = seconds(turns[:1]), seconds(turns)
             seconds(rivals)
             # From the first turn's reply to the second turn's request, so with a save and a load.
-            samples.append((alone, together, server.starts[-1] - server.starts[-2] - 1))
+            samples.append((alone, together, server.starts[-1] - server.starts[-2] - MODEL_SECONDS))
     return [median(column) for column in zip(*samples, strict=True)]
 
 
@@ -96,10 +98,11 @@ def rows(folder, **options):
             figures = (alone, together, together / alone, wait)
             yield [f"{name}, {database}", *(f"{figure:.2f}" for figure in figures)]
 
-    with SlowModel() as server:
+    with SlowModel() as server, new_postgres() if POSTGRES else nullcontext() as url:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        if POSTGRES:
-            with new_postgres() as url:
+        try:
+            if url:
                 yield from on("PostgreSQL", url)
-        yield from on("SQLite", f"sqlite:///{folder}/sessions.db")
-        server.shutdown()
+            yield from on("SQLite", f"sqlite:///{folder}/sessions.db")
+        finally:
+            server.shutdown()

@@ -1,6 +1,7 @@
 """The benchmark checks what it times. No test asserts on a time."""
 
 import pytest
+from loopback import completion
 from run import measure
 from stores import LOCAL, Plain
 from support import posix_only
@@ -20,3 +21,13 @@ async def test_the_benchmark_stops_at_a_store_that_drops_a_message(tmp_path):
 
     with pytest.raises(AssertionError):
         await measure([*LOCAL, Forgetful], 10, 1, tmp_path)
+
+
+def test_the_benchmark_of_the_service_runs_and_checks_each_reply(tmp_path, monkeypatch):
+    service = pytest.importorskip("service", reason='install ".[web]"')
+    monkeypatch.setattr(service, "MODEL_SECONDS", 0)
+    monkeypatch.setattr(service, "completion", lambda text: completion("Another reply."))
+    with pytest.raises(AssertionError, match="Another reply"):
+        next(service.rows(tmp_path, sessions=2, rounds=1))
+    monkeypatch.setattr(service, "completion", completion)
+    assert next(service.rows(tmp_path, sessions=2, rounds=1))[0].startswith("Agent")

@@ -162,3 +162,9 @@ def test_a_full_disk_leaves_no_file_that_blocks_the_retry():
     with mock.patch.object(os, "fsync", side_effect=OSError("No space left on device")):
         assert "No space left" in call(*arguments).stderr
     assert os.listdir() == [] and call(*arguments).returncode == 0
+
+
+def test_a_nan_that_the_plain_recipe_stored_is_kept():
+    Path("old.json").write_text('{"score": NaN}')
+    assert call("recipes.upgrade_state", "old.json", "new.json").returncode == 0
+    assert Path("new.json").read_text() == '{"score": NaN}'
