@@ -299,9 +299,9 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
         _check_state(target.name, state, like=before)
         memories = [_unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
-    for what in _fill_memories(parts, memories) + await _unplaced_after_loading(
-        target, state, before
-    ):
+    unplaced = _fill_memories(parts, memories)
+    unplaced += await _unplaced_after_loading(target, state, before)
+    for what in unplaced:
         warnings.warn(_LostPartWarning(what), stacklevel=2)
 
 
@@ -796,15 +796,15 @@ async def _unplaced_after_loading(
 
 def _unplaced_keys(name: str, state: _State, like: _State) -> list[str]:
     """What recipes.full_state or a custom model context saved, and `like` has no key for."""
-    extras = []
+    unplaced = []
     for member, saved, own in _side_by_side(name, state, like):
         if "full_state" not in own and _holds_data(saved.get("full_state")):
-            extras.append(f"full_state of {member}")
+            unplaced.append(f"full_state of {member}")
         if own.get("type") == "AssistantAgentState":
             for key, value in saved["llm_context"].items():
                 if key not in own["llm_context"] and _holds_data(value):
-                    extras.append(f"{key} of {member}'s model context")
-    return extras
+                    unplaced.append(f"{key} of {member}'s model context")
+    return unplaced
 
 
 # ---- Helpers: the checks that both use ----
@@ -911,7 +911,7 @@ _BUILD_IT = "Make each agent, team, model context and memory inside build()."
 _UPGRADE = f" If an older AutoGen wrote it, convert it with python -m {_recipe('upgrade_state')}."
 _UNWRAP = f" If an app wrapped it, take it out with python -m {_recipe('upgrade_state')}."
 _REPLAY = f" If it is a log of messages, use {_recipe('replay')}."
-# All control codes but the tab, the marks that turn text around, and half an emoji.
+# Control codes other than the tab. Also the marks that turn text around, and half an emoji.
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

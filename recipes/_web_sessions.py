@@ -52,9 +52,7 @@ class Sessions:
                 await database._store(self.engine, id, state, over=row, hold=hold, also=also)
                 return reply
             except database._OvertakenError:
-                await self._fetch(
-                    id, _SESSIONS.c.revision
-                )  # A 404 if the session was deleted meanwhile.
+                await self._check_exists(id)  # It may have been deleted meanwhile.
                 failure = HTTPException(409, _CONFLICT)
             except HTTPException as error:
                 failure = error
@@ -66,7 +64,7 @@ class Sessions:
 
     async def check_request(self, id: str, content: str, key: str | None) -> str | None:
         """Refuse what can be refused with no wait. Return the reply of a key that has one."""
-        await self._fetch(id, _SESSIONS.c.revision)
+        await self._check_exists(id)
         if key is not None:  # On first use, whoever made the engine.
             await database._make_table(self.engine, _REPLIES)
         return await self._earlier_reply(id, content, key)
@@ -104,6 +102,9 @@ class Sessions:
         except Exception as error:  # Its traceback could hold a key.
             log_failure("build()", error)
             raise StateError("build() failed. The server's log has the cause.") from None
+
+    async def _check_exists(self, id: str) -> None:
+        await self._fetch(id, _SESSIONS.c.revision)  # Not the state, which can be large.
 
     async def _fetch(self, id: str, columns: Any = _SESSIONS) -> Any:
         if (row := await database._fetch(self.engine, id, columns)) is None:

@@ -59,7 +59,7 @@ class RecentTurns(ChatCompletionContext):
         super().__init__()
         self._turns = turns
         self._summarizer = summarizer
-        self._max_characters = max_characters or sys.maxsize
+        self._max_characters = max_characters
         self._summary: _Summary | None = None
 
     async def get_messages(self) -> list[LLMMessage]:
@@ -75,12 +75,15 @@ class RecentTurns(ChatCompletionContext):
 
     def _first_that_fits(self, starts: list[int]) -> int:
         """Older turns leave first, and then the older input of the turn in progress."""
+        recent, limit = starts[-self._turns :], self._max_characters
+        if limit is None:
+            return recent[0]
 
         def fits(first: int) -> bool:
-            return sum(map(_length, self._window(first, starts))) <= self._max_characters
+            return sum(map(_length, self._window(first, starts))) <= limit
 
         inputs = _inputs(self._messages, starts[-1], len(self._messages))
-        cuts = starts[-self._turns :] + [index + 1 for index in inputs[:-1]]
+        cuts = recent + [index + 1 for index in inputs[:-1]]
         # The last cut keeps only the newest input and what follows it, whether that fits or not.
         return cuts[bisect_left(cuts[:-1], True, key=fits)]
 
@@ -100,7 +103,7 @@ class RecentTurns(ChatCompletionContext):
         for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
             end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
             summary = self._summary
-            for piece in _pieces(self._messages[covered:end], self._max_characters):
+            for piece in _pieces(self._messages[covered:end], self._max_characters or sys.maxsize):
                 summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
             self._summary, covered = summary, end
 
