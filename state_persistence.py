@@ -45,6 +45,7 @@ from collections.abc import (
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -121,11 +122,7 @@ async def ask(agent: AssistantAgent, text: str) -> str:
 def _check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
     if isinstance(said[-1], BaseChatMessage) and not said[-1].to_text().strip():
         raise ValueError("the model sent an empty reply")
-    _check_whole_characters(said, what)
-
-
-def _check_whole_characters(said: Sequence[BaseMessage], what: str) -> None:
-    """A reply that was cut within an emoji ends in a lone surrogate, which UTF-8 cannot hold."""
+    # A reply that was cut within an emoji ends in a lone surrogate, which UTF-8 cannot hold.
     if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
         raise ValueError(f"{what} holds half an emoji, which no later request could carry")
 
@@ -227,6 +224,7 @@ _MAX_BYTES = 256 * 2**20
 _Target = TypeVar("_Target", bound=ChatAgent | Team)
 _Build = Callable[[], _Target | Awaitable[_Target]]
 _State = Mapping[str, Any]
+_Store = Callable[[bytes], Awaitable[None]]
 _Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See _setup().
 
 
@@ -247,7 +245,7 @@ async def session(
     # Held from the load to the save: an atomic write alone would still lose a racing turn.
     async with AsyncFileLock(f"{path}.lock", run_in_executor=False):
         is_new = not _exists(path)
-        async with _built(build, path, is_new) as target:
+        async with _built(build, path, is_new, partial(_store, path)) as target:
             if not is_new:
                 await load(target, path, allow_changes=allow_changes)
             yield target
@@ -260,9 +258,7 @@ async def save(target: ChatAgent | Team, path: str | Path) -> None:
         data = await snapshot(target)
     except StateError as error:
         raise StateError(f"Cannot save {path}: {error}") from error
-    # If the task is cancelled, `with` waits for the write, so the write ends before the lock does.
-    with ThreadPoolExecutor(1) as pool:
-        await asyncio.wrap_future(pool.submit(_write, Path(path).resolve(), data))
+    await _store(Path(path).resolve(), data)
 
 
 async def load(target: ChatAgent | Team, path: str | Path, *, allow_changes: bool = False) -> None:
@@ -300,7 +296,9 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
         memories = [_unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
     unplaced = _fill_memories(parts, memories)
-    unplaced += await _unplaced_after_loading(target, state, before)
+    if _unplaced_keys(target.name, state, like=before):
+        # An empty context may leave a key out of its state, so ask again now that it is loaded.
+        unplaced += _unplaced_keys(target.name, state, like=await target.save_state())
     for what in unplaced:
         warnings.warn(_LostPartWarning(what), stacklevel=2)
 
@@ -309,34 +307,52 @@ async def restore(target: ChatAgent | Team, data: bytes, *, allow_changes: bool 
 
 
 @dataclass
-class _Use:
+class _Block:
+    """One `async with` of a store. Its target and its store are None once it has ended."""
+
     conversation: object  # Such as its path.
-    is_open: bool = True
+    target: Any
+    store: _Store | None  # Saves a snapshot before the block ends, as recipes.approvals does.
 
 
-_LAST_USES: dict[int, _Use] = {}  # By the object's id(), since not every object has a hash.
-_USES_LOCK = threading.Lock()
+@dataclass
+class _Loan:
+    """A ListMemory keeps the very list that it is given, and a restore writes into that list."""
+
+    items: list[MemoryContent]
+    defaults: list[MemoryContent]
+    block: _Block
+
+
+# By each object's id(), since not every object has a hash.
+_LAST_BLOCKS: dict[int, _Block] = {}
+_LAST_TOOLS: dict[int, list[Any]] = {}
+_LOANS: dict[int, _Loan] = {}
+_BLOCKS_LOCK = threading.Lock()
 
 
 @asynccontextmanager
 async def _built(
-    build: _Build[_Target], conversation: object, is_new: bool
+    build: _Build[_Target], conversation: object, is_new: bool, store: _Store | None = None
 ) -> AsyncIterator[_Target]:
     """Yield build(), and mark the objects that hold its conversation, such as its contexts."""
     target = await _call(build)
-    everyone = _everyone(target, opens=_owns_its_inner_agents)
-    holders = [holder for each in everyone for holder in await _holders(each)]
-    with _USES_LOCK:
-        _check_unshared(holders, conversation, is_new)
-        use = _Use(conversation)
-        for _, holder in holders:
-            if id(holder) not in _LAST_USES:
-                weakref.finalize(holder, _LAST_USES.pop, id(holder))
-            _LAST_USES[id(holder)] = use
+    holders = await _holders(target)
+    block = _Block(conversation, target, store)
     try:
+        with _BLOCKS_LOCK:
+            _check_unshared(holders, conversation, is_new)
+            for name, holder in holders:
+                if isinstance(holder, ListMemory) and id(holder) not in _LAST_BLOCKS:
+                    _borrow_list(name, holder, block)
+                _remember(_LAST_BLOCKS, holder, block)
+        if is_new:  # List its tools, as restore() does, in case their server dies before the save.
+            await target.save_state()
+            await _inspect(target)
         yield target
     finally:
-        use.is_open = False
+        block.target = block.store = None
+        _forget_loans()
 
 
 async def _call(build: _Build[_Target]) -> _Target:
@@ -349,26 +365,48 @@ async def _call(build: _Build[_Target]) -> _Target:
     return target
 
 
-def _owns_its_inner_agents(target: object) -> bool:
-    """AutoGen's AssistantAgent does not save its sub-agents, so they may have their own session."""
-    return _is_full(target) or not isinstance(target, AssistantAgent)
-
-
 def _check_unshared(holders: list[tuple[str, object]], conversation: object, is_new: bool) -> None:
     """Refuse a leak that is certain, and warn of one that is possible."""
     doubts = []
     for name, holder in holders:
-        last = _LAST_USES.get(id(holder))
-        if last is None or (last.conversation == conversation and not last.is_open):
+        last = _LAST_BLOCKS.get(id(holder))
+        if last is None or (last.conversation == conversation and last.target is None):
             continue
         if isinstance(holder, ChatCompletionContext) and (
-            last.is_open or (is_new and _holds_messages(holder))
+            last.target is not None or (is_new and _holds_messages(holder))
         ):
             raise StateError(f"{name} belongs to another conversation. {_BUILD_IT}")
         doubts.append(name)
     if doubts:
         shared = f"Another conversation has used {', '.join(dict.fromkeys(doubts))}"
         warnings.warn(f"{shared}, so its words may reach this one. {_BUILD_IT}", stacklevel=6)
+
+
+def _borrow_list(name: str, memory: ListMemory, block: _Block) -> None:
+    items = memory.content
+    last = _LOANS.setdefault(id(items), _Loan(items, list(items), block))
+    if last.block.conversation != block.conversation and items != last.defaults:
+        cure = "Copy the list inside build(): ListMemory(memory_contents=list(defaults))."
+        raise StateError(f"{name} has a list that another conversation has changed. {cure}")
+    if last.block is block or last.block.target is None:
+        last.block = block
+    else:
+        memory.content = list(items)  # An open block reads that list.
+
+
+def _forget_loans() -> None:
+    """A list takes no weak reference, so a count of 2 tells that only its loan still holds it."""
+    with _BLOCKS_LOCK:
+        for key, loan in list(_LOANS.items()):
+            is_over = loan.block.target is None
+            if is_over and (sys.getrefcount(loan.items) == 2 or loan.items == loan.defaults):
+                del _LOANS[key]
+
+
+def _remember(notes: dict[int, Any], about: object, note: object) -> None:
+    if id(about) not in notes:
+        weakref.finalize(about, notes.pop, id(about))
+    notes[id(about)] = note
 
 
 # ---- Helpers: what a state does not show ----
@@ -380,6 +418,8 @@ class _Part:
     """One agent or team within a target."""
 
     target: Any
+    name: str
+    kind: str
     prompt: str | None = None
     schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
     memories: dict[str, ListMemory] = field(default_factory=dict)
@@ -389,31 +429,23 @@ class _Part:
     factory: Any = None  # What a team reads its messages back with.
     selector: ChatCompletionContext | None = None  # What a selector's model reads.
 
-    @property
-    def name(self) -> str:
-        return str(self.target.name)
-
-    @property
-    def kind(self) -> str:
-        return type(self.target).__name__
-
 
 async def _inspect(target: Any) -> list[_Part]:
     """Describe the target, and then each agent or team within it."""
     kinds = _kinds(target)
-    part = _Part(target)
+    part = _Part(target, target.name, type(target).__name__)
     if "AssistantAgent" in kinds:
         await _inspect_assistant(target, part)
     elif "BaseGroupChat" in kinds:
         await _inspect_team(target, part)
-    elif "SocietyOfMindAgent" in kinds:
-        part.members = [target._team]
     elif "OpenAIAgent" in kinds:
         part.prompt = target._instructions
         part.schemas = target.tools
     elif kinds & {"AzureAIAgent", "OpenAIAssistantAgent"}:
         part.used = target._thread is not None  # load_state() leaves a live thread in place.
 
+    if kinds & {"BaseGroupChat", "SocietyOfMindAgent"}:  # Their states hold those of their members.
+        part.members = _directly_within(target)
     parts = [part]
     for member in part.members:
         parts += await _inspect(member)
@@ -424,26 +456,34 @@ async def _inspect_assistant(agent: Any, part: _Part) -> None:
     part.prompt = "\n".join(message.content for message in agent._system_messages)
     part.schemas = [tool.schema for tool in agent._handoff_tools]
     for workbench in agent._workbench:
-        part.schemas += await workbench.list_tools()
+        part.schemas += await _tools(workbench)
     for place, memory in enumerate(agent._memory or [], 1):
         if isinstance(memory, ListMemory):
             name = f"{memory.name} #{place}" if memory.name in part.memories else memory.name
             part.memories[name] = memory
 
 
+async def _tools(workbench: Workbench) -> list[Any]:
+    """The workbench's tools or, if its server has died, those that it listed last."""
+    try:
+        _remember(_LAST_TOOLS, workbench, await workbench.list_tools())
+    except Exception:
+        if id(workbench) not in _LAST_TOOLS:
+            raise
+    return _LAST_TOOLS[id(workbench)]
+
+
 async def _inspect_team(team: Any, part: _Part) -> None:
     if team._is_running:
         raise StateError(f"{team.name} is running. Wait until its run has ended.")
     manager = await _manager(team)
-    part.members = team._participants
     part.factory = team._message_factory
     part.thread = manager._message_thread
     part.used = bool(part.thread)
     if "SelectorGroupChat" in _kinds(team):
         part.prompt = team._selector_prompt
         part.selector = manager._model_context
-        if _holds_messages(manager._model_context):
-            part.used = True  # By this team, or by another that shares the context.
+        part.used |= _holds_messages(manager._model_context)  # Another team may share it.
 
 
 async def _manager(team: Any) -> Any:
@@ -454,14 +494,6 @@ async def _manager(team: Any) -> Any:
 def _holds_messages(context: ChatCompletionContext) -> bool:
     messages = getattr(context, "_messages", [])  # A custom context may keep them elsewhere.
     return bool(messages) and messages != context._initial_messages
-
-
-def _everyone(target: Any, opens: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    """The target and, if `opens` agrees, each agent or team within it, at any depth."""
-    yield target
-    if opens(target):
-        for inner in _directly_within(target):
-            yield from _everyone(inner, opens)
 
 
 def _directly_within(target: Any) -> list[Any]:
@@ -479,24 +511,29 @@ def _directly_within(target: Any) -> list[Any]:
 
 
 async def _holders(target: Any) -> list[tuple[str, object]]:
-    """The objects in which one agent or team holds its conversation, each with a name."""
-    holders: list[tuple[str, object]] = []
+    """The objects in which the target and those within it hold a conversation, each with a name."""
+    own: list[tuple[str, object]] = []
     if isinstance(context := getattr(target, "_model_context", None), ChatCompletionContext):
-        holders.append(("model context", context))
+        own.append(("model context", context))
     elif not _inherits(target, BaseChatAgent.save_state):
-        holders.append(("state", target))
+        own.append(("state", target))
     if isinstance(target, AssistantAgent):
         for memory in target._memory or []:
             if "TextCanvasMemory" in _kinds(memory):
-                holders.append(("canvas", vars(memory)["canvas"]))
+                own.append(("canvas", vars(memory)["canvas"]))
             elif isinstance(memory, Memory):
-                holders.append(("memory", memory))
+                own.append(("memory", memory))
         for workbench in target._workbench if _is_full(target) else []:
             if tools := _stateful_tools(workbench):
-                holders += [(f"tool {tool.name}", tool) for tool in tools]
+                own += [(f"tool {tool.name}", tool) for tool in tools]
             elif await _has_state(workbench):
-                holders.append(("workbench", workbench))
-    return [(f"{target.name}'s {what}", holder) for what, holder in holders]
+                own.append(("workbench", workbench))
+    holders = [(f"{target.name}'s {what}", holder) for what, holder in own]
+    # AutoGen's AssistantAgent does not save its sub-agents, so they may have their own session.
+    if _is_full(target) or not isinstance(target, AssistantAgent):
+        for inner in _directly_within(target):
+            holders += await _holders(inner)
+    return holders
 
 
 def _is_full(target: object) -> bool:
@@ -526,15 +563,12 @@ async def _incomplete_kind(target: Any) -> str | None:
     kinds = _kinds(target)
     if "AssistantAgent" in kinds:
         has_canvas = any("TextCanvasMemory" in _kinds(memory) for memory in target._memory or [])
-        return "AssistantAgent" if has_canvas or await _has_tool_state(target) else None
+        has_tool_state = any([await _has_state(workbench) for workbench in target._workbench])
+        return "AssistantAgent" if has_canvas or has_tool_state else None
     incomplete = ["GraphFlow", "SocietyOfMindAgent"]
     if _inherits(target, BaseChatAgent.save_state):
         incomplete += ["CodeExecutorAgent", "MessageFilterAgent"]
     return next((kind for kind in incomplete if kind in kinds), None)
-
-
-async def _has_tool_state(agent: AssistantAgent) -> bool:
-    return any([await _has_state(workbench) for workbench in agent._workbench])
 
 
 async def _has_state(workbench: Workbench) -> bool:
@@ -659,7 +693,13 @@ def _left_out(name: str) -> str:
 
 def _parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[_Setup]]:
     """Split the data into AutoGen's state and our setups, of which a bare state has none."""
-    state = _from_json(data, caller)
+    if not isinstance(data, bytes | bytearray | str):
+        kind = type(data).__name__
+        cure = f"Pass what snapshot() returned, not a {kind}."
+        raise StateError(f"{caller} takes JSON as bytes, but it was given a {kind}. {cure}")
+    _check_size(len(data))
+    with _refusing("the state is empty, cut short or not JSON"):
+        state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
     _check_is_state(state)
     if _KEY not in state:
         return state, []
@@ -670,18 +710,6 @@ def _parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[_
         if extra["format"] != _FORMAT or not extra["setup"]:
             raise ValueError("it has no known format, or no setup")
         return state, extra["setup"]
-
-
-def _from_json(data: bytes, caller: str) -> Any:
-    if not isinstance(data, bytes | bytearray | str):
-        kind = type(data).__name__
-        raise StateError(
-            f"{caller} takes JSON as bytes, but it was given a {kind}. "
-            f"Pass what snapshot() returned, not a {kind}."
-        )
-    _check_size(len(data))
-    with _refusing("the state is empty, cut short or not JSON"):
-        return json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
 
 
 def _check_is_state(value: object) -> None:
@@ -785,22 +813,13 @@ def _fill_memories(parts: list[_Part], saved: list[dict[str, list[MemoryContent]
     return unplaced
 
 
-async def _unplaced_after_loading(
-    target: ChatAgent | Team, state: _State, before: _State
-) -> list[str]:
-    if not _unplaced_keys(target.name, state, like=before):
-        return []
-    # An empty context may leave a key out of its state, so ask again now that it is loaded.
-    return _unplaced_keys(target.name, state, like=await target.save_state())
-
-
 def _unplaced_keys(name: str, state: _State, like: _State) -> list[str]:
     """What recipes.full_state or a custom model context saved, and `like` has no key for."""
     unplaced = []
     for member, saved, own in _side_by_side(name, state, like):
         if "full_state" not in own and _holds_data(saved.get("full_state")):
             unplaced.append(f"full_state of {member}")
-        if own.get("type") == "AssistantAgentState":
+        if saved.get("type") == "AssistantAgentState":
             for key, value in saved["llm_context"].items():
                 if key not in own["llm_context"] and _holds_data(value):
                     unplaced.append(f"{key} of {member}'s model context")
@@ -813,6 +832,10 @@ def _unplaced_keys(name: str, state: _State, like: _State) -> list[str]:
 def _check_state(name: str, state: _State, like: _State) -> None:
     """Refuse what load_state() would take without a word. `like` is the target's own state."""
     for member, saved, own in _side_by_side(name, state, like):
+        if saved.get("type") == "UnfinishedTurnState":
+            if "unfinished_turn" in own:
+                continue
+            raise StateError(f"{member}'s turn is unfinished. Use {_recipe('approvals')} for it.")
         _check_type(member, saved, own)
         if _is_built_in(own):  # A custom agent's load_state() is the judge of its own state.
             _check_fields(member, saved, own)
@@ -855,10 +878,7 @@ def _check_fields(name: str, saved: _State, own: _State) -> None:
 
 
 class _OtherTeamError(StateError):
-    """Its arguments are the fault and the advice, so that a recipe can give better advice."""
-
-    def __str__(self) -> str:
-        return _printable("".join(self.args))
+    fault = ""  # The message without its advice, so that a recipe can give better advice.
 
 
 def _check_members(name: str, old: list[str], new: list[str]) -> None:
@@ -868,7 +888,9 @@ def _check_members(name: str, old: list[str], new: list[str]) -> None:
         if any("/" in key for key in old):  # The keys were once name/team_id.
             advice = _UPGRADE
         fault = f"the state is of another team than {name}: {', '.join(changes)}."
-        raise _OtherTeamError(fault, advice)
+        error = _OtherTeamError(fault + advice)
+        error.fault = fault
+        raise error
 
 
 def _check_history(name: str, messages: list[dict[str, Any]]) -> None:
@@ -955,6 +977,12 @@ def _exists(path: str | Path) -> bool:
 def _read(path: str | Path) -> bytes:
     _check_size(os.path.getsize(path))
     return Path(path).read_bytes()
+
+
+async def _store(path: Path, data: bytes) -> None:
+    # If the task is cancelled, `with` waits for the write, so the write ends before the lock does.
+    with ThreadPoolExecutor(1) as pool:
+        await asyncio.wrap_future(pool.submit(_write, path, data))
 
 
 def _write(path: Path, data: bytes) -> None:

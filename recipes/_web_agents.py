@@ -18,14 +18,11 @@ from state_persistence import (
     _BUILD_IT,
     StateError,
     _check_reply,
-    _check_whole_characters,
-    _everyone,
     _manager,
 )
 
+from ._shared.speakers import everyone, said_in_public, speaking_name
 from ._web_keys import holds_a_key
-from .replay import _speaking_name
-from .transcript import _said_in_public
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
 _Message = chat.BaseChatMessage | chat.BaseAgentEvent
@@ -34,7 +31,7 @@ _READS_THE_TERMINAL = (input, UserProxyAgent("default").input_func)
 
 def check_servable(target: ChatAgent | Team) -> None:
     """Refuse what would keep a request waiting forever."""
-    for each in _everyone(target):
+    for each in everyone(target):
         if isinstance(each, UserProxyAgent) and each.input_func in _READS_THE_TERMINAL:
             raise StateError(
                 f"{each.name} is a UserProxyAgent that would read the server's terminal. "
@@ -48,7 +45,7 @@ def check_servable(target: ChatAgent | Team) -> None:
 
 def check_unshared(one: ChatAgent | Team, other: ChatAgent | Team) -> None:
     """Compare two results of build(). A server has many conversations, so look into every tool."""
-    for ours, theirs in zip(_everyone(one), _everyone(other), strict=False):
+    for ours, theirs in zip(everyone(one), everyone(other), strict=False):
         if _share(ours, theirs, "_model_context"):
             raise StateError(f"every session would share {ours.name}'s model context. {_BUILD_IT}")
         if _share(ours, theirs, "_termination_condition"):
@@ -123,7 +120,7 @@ def _check(said: Sequence[_Message], has_words: bool) -> None:
     """An empty reply fails the turn, but only if there is nothing else to lose."""
     ran_a_tool = any(isinstance(message, chat.ToolCallRequestEvent) for message in said)
     if has_words or ran_a_tool:
-        _check_whole_characters(said, "the reply")
+        "".join(message.to_text() for message in said).encode()  # Raises for half an emoji.
     elif said:
         _check_reply(said)
 
@@ -136,8 +133,8 @@ class _View:
 
     def __init__(self, target: Any) -> None:
         outermost = _outermost(target)
-        self.speakers = Counter(map(_speaking_name, outermost))
-        self.sub_agents = Counter(map(_speaking_name, _everyone(target))) - self.speakers
+        self.speakers = Counter(map(speaking_name, outermost))
+        self.sub_agents = Counter(map(speaking_name, everyone(target))) - self.speakers
         self.agents = {each.name for each in outermost if not isinstance(each, UserProxyAgent)}
         self.has_society = any(isinstance(each, SocietyOfMindAgent) for each in outermost)
         self.factory = getattr(target, "_message_factory", None) or chat.MessageFactory()
@@ -147,7 +144,7 @@ class _View:
         # A society within a nested team leaves its members' words in the record too.
         private = self.sub_agents.keys() - self.speakers.keys() - {"user"}
         rows = [{"type": type(m).__name__, "source": m.source, "message": m} for m in record]
-        said = [row["message"] for row in _said_in_public(rows, self.factory)]
+        said = [row["message"] for row in said_in_public(rows, self.factory)]
         return [(m, shown) for m in said if m.source not in private and (shown := self.show(m))]
 
     def is_surely_public(self, message: _Message) -> bool:
@@ -174,7 +171,7 @@ class _View:
 def _outermost(target: Any) -> list[Any]:
     """The target and its participants, but not those who work within a tool or a society."""
     return list(
-        _everyone(target, lambda it: not isinstance(it, AssistantAgent | SocietyOfMindAgent))
+        everyone(target, lambda it: not isinstance(it, AssistantAgent | SocietyOfMindAgent))
     )
 
 

@@ -5,7 +5,9 @@ import os
 from contextvars import ContextVar
 from typing import Any
 
-from state_persistence import _everyone, _explain
+from state_persistence import _explain
+
+from ._shared.speakers import everyone
 
 _OWN_KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the turn that is running.
 _LOGGERS = ("autogen_core", "autogen_core.events", "autogen_agentchat", "autogen_agentchat.events")
@@ -18,7 +20,7 @@ def log_failure(what: str, error: Exception) -> None:
 def hide_keys(target: Any) -> None:
     """From here on in this task, drop each line of AutoGen's own that holds a key."""
     keys = _environments_keys()
-    for each in _everyone(target):  # build() may have given a model its key directly.
+    for each in everyone(target):  # build() may have given a model its key directly.
         summarizer = getattr(getattr(each, "_model_context", None), "_summarizer", None)
         for model in (getattr(each, "_model_client", None), summarizer):
             keys.append(str(getattr(getattr(model, "_client", None), "api_key", None) or ""))

@@ -43,7 +43,7 @@ from state_persistence import (
     save,
 )
 
-_NAME = re.compile(r"checkpoint-([0-9]{6,})(-ended)?\.json")
+_NAME = re.compile(r"checkpoint-[0-9]{6,}(?:-ended)?\.json")
 # Only the text of a stop_reason tells a pause from an end.
 _TURN_IS_OVER = "Maximum number of turns 1 reached."
 _STOP_BUTTON = "External termination requested"

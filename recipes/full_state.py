@@ -30,6 +30,7 @@ from state_persistence import (
     _LostPartWarning,
     _manager,
     _stateful_tools,
+    _tools,
     ask,
     restore,
     run_program,
@@ -222,7 +223,7 @@ async def _workbench_part(workbench: Workbench) -> _Part:
             warnings.warn(f"{_left_out(kind)} {cause}", stacklevel=2)
             return None
 
-    names = sorted(tool["name"] for tool in await workbench.list_tools())
+    names = sorted(tool["name"] for tool in await _tools(workbench))
     return _Part(" ".join([kind, *names]), save, workbench.load_state)
 
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 from autogen_agentchat.base import TaskResult
 from autogen_agentchat.messages import BaseMessage, ModelClientStreamingChunkEvent
 from filelock import AsyncFileLock
+from pydantic_core import from_json
 
 from state_persistence import (
     _check_reply,
@@ -73,8 +74,14 @@ def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
         if not connection.execute("PRAGMA table_info(message_log)").fetchall():
             return []
         texts = [text for (text,) in connection.execute(select, [conversation])]
-    rows: list[dict[str, Any]] = json.loads(f"[{','.join(texts)}]")  # Faster than a call a row.
-    return rows
+    return _from_json(f"[{','.join(texts)}]")  # Faster than a call a row.
+
+
+def _from_json(text: str) -> list[dict[str, Any]]:
+    try:
+        return list(from_json(text))
+    except ValueError:  # The faster parser rejects half an emoji.
+        return list(json.loads(text))
 
 
 def _append(path: Path, conversation: str, text: str) -> None:

@@ -7,12 +7,10 @@ import argparse
 import json
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from autogen_agentchat.messages import BaseAgentEvent, MessageFactory
+from autogen_agentchat.messages import MessageFactory
 from pydantic_core import to_json
 
 from state_persistence import (
@@ -28,6 +26,11 @@ from state_persistence import (
     _Setup,
     run_program,
 )
+
+if not __package__:  # This file is run by its path. The import below needs a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from ._shared.speakers import said_in_public
 
 _LOG = re.compile(rb"SQLite format 3|.*\}\r?\n\{")  # A database, or an object on each line.
 _FACTORY = MessageFactory()
@@ -85,28 +88,13 @@ def _of_a_participant(state: _Json, agent: str) -> list[_Json]:
 def _of_a_team(state: _Json) -> list[_Json]:
     [manager] = [each for each in state["agent_states"].values() if "message_thread" in each]
     messages = []
-    for dump in _said_in_public(manager["message_thread"], _FACTORY):
+    for dump in said_in_public(manager["message_thread"], _FACTORY):
         # AutoGen's own events are gone. This one's class is not at hand, and it may be private.
         if dump["type"].endswith("Event"):
             _doubt(f"it leaves out a {dump['type']!r}, which may be an event or a chat message")
         else:
             messages.append(_as_heard(dump))
     return messages
-
-
-def _said_in_public(thread: Iterable[_Json], factory: MessageFactory) -> list[_Json]:
-    """What every participant was sent: no event, and nothing that a tool's sub-agent said."""
-    classes = factory._message_types  # The one private read. factory.create() unpacks images.
-    said: list[_Json] = []
-    calls = defaultdict(list)  # For each agent's open calls, how much was said before them.
-    for dump in thread:
-        if dump["type"] == "ToolCallRequestEvent":
-            calls[dump["source"]].append(len(said))
-        elif dump["type"] == "ToolCallExecutionEvent" and calls[dump["source"]]:
-            del said[calls[dump["source"]].pop() :]
-        elif not issubclass(classes.get(dump["type"], object), BaseAgentEvent):
-            said.append(dump)
-    return said
 
 
 def _history(state: _Json, name: str) -> list[_Json]:

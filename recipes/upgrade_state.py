@@ -23,6 +23,11 @@ from state_persistence import (
     run_program,
 )
 
+if not __package__:  # This file is run by its path. The import below needs a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from ._shared.old_dumps import OldDumps
+
 _MANAGERS = {
     "RoundRobinManagerState": "RoundRobinGroupChatManager",
     "SelectorManagerState": "SelectorGroupChatManager",
@@ -81,36 +86,8 @@ def _upgrade_graph(manager: dict[str, Any]) -> None:
                 table[node] = {node: value}
 
 
-class _OldDumps:
-    """Adds the fields that a dump from AutoGen 0.4 or 0.5 lacks, from the dumps before it."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, str] = {}  # By the call's id. Ids can recur, so the latest counts.
-        self._calls: dict[object, list[Any]] = {}  # The latest of each speaker.
-        self._results: dict[object, list[Any]] = {}
-
-    def complete(self, dump: dict[str, Any]) -> dict[str, Any]:
-        source = dump.get("source")
-        match dump["type"], dump.get("content"):
-            case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
-                self._names.update({call["id"]: call["name"] for call in calls})
-                self._calls[source] = calls
-            case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
-                self._results[source] = named = [self._named(result) for result in results]
-                return {**dump, "content": named}
-            case "HandoffMessage", _ if "context" in dump:
-                return {**dump, "context": list(map(_OldDumps().complete, dump["context"]))}
-            case "ToolCallSummaryMessage", _:
-                calls, results = self._calls.pop(source, []), self._results.pop(source, [])
-                return {"tool_calls": calls, "results": results, **dump}
-        return dump
-
-    def _named(self, result: dict[str, Any]) -> dict[str, Any]:
-        return {"name": self._names.get(result["call_id"], ""), **result}
-
-
 def _complete(dumps: list[dict[str, Any]]) -> None:
-    dumps[:] = map(_OldDumps().complete, dumps)
+    dumps[:] = map(OldDumps().complete, dumps)
 
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:

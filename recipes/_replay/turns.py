@@ -8,7 +8,7 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
-from ._replay_rows import Cast, Row, Text, unusable
+from .rows import Cast, Row, Text, unusable
 
 _CUT = "The tool call was interrupted, and its outcome is unknown."
 
@@ -53,19 +53,21 @@ def _name_speakers(log: list[Row], cast: Cast, doubts: list[str]) -> None:
     logs_requests = any(map(_is_request, rows))
     opener = rows[0].message.source
     tasks_name = "user" if opener in cast.agents else opener
-
-    def is_an_answer(previous: Row, row: Row) -> bool:
-        source = row.message.source
-        was_asked = _is_request(previous) and previous.message.source == source
-        # With no request to go by, a proxy's row is its answer unless it is named like the tasks.
-        is_unannounced = not row.is_dump or (not logs_requests and source != tasks_name)
-        return was_asked or (source in cast.names and is_unannounced)
+    # With no request to go by, a proxy's row is its answer unless it is named like the tasks.
+    unannounced = set() if logs_requests else set(cast.names) - {tasks_name}
 
     for previous, row in zip([None, *rows], rows, strict=False):
-        if row.message.source in cast.agents or (previous and is_an_answer(previous, row)):
+        is_an_agents = row.message.source in cast.agents
+        if is_an_agents or (previous and _is_an_answer(previous, row, cast, unannounced)):
             row.speaker = row.message.source
     if not logs_requests and _may_end_in_an_answer(rows, cast):
         _read_the_last_row(rows[-1], doubts)
+
+
+def _is_an_answer(previous: Row, row: Row, cast: Cast, unannounced: set[str]) -> bool:
+    source = row.message.source
+    was_asked = _is_request(previous) and previous.message.source == source
+    return was_asked or source in (unannounced if row.is_dump else cast.names)
 
 
 def _is_request(row: Row) -> bool:

@@ -6,9 +6,9 @@ from autogen_core import FunctionCall
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, LLMMessage
 from pydantic import TypeAdapter
 
-from ._replay_rows import Cast, unusable
-from ._replay_turns import with_interrupted
-from .upgrade_state import _OldDumps
+from .._shared.old_dumps import OldDumps
+from .rows import Cast, unusable
+from .turns import with_interrupted
 
 _KINDS = ("SystemMessage", "UserMessage", "AssistantMessage", "FunctionExecutionResultMessage")
 _MESSAGE: TypeAdapter[LLMMessage] = TypeAdapter(LLMMessage)
@@ -24,7 +24,7 @@ def read_context(table: list[dict[str, Any]], cast: Cast) -> list[dict[str, Any]
         raise unusable(1, "it is from one agent's model context, which cannot describe a team")
     history: list[LLMMessage] = []
     waiting: list[FunctionCall] = []
-    old_dumps = _OldDumps()
+    old_dumps = OldDumps()
     for number, row in enumerate(table, 1):
         message = _parse(number, row, old_dumps)
         if isinstance(message, FunctionExecutionResultMessage):
@@ -40,7 +40,7 @@ def read_context(table: list[dict[str, Any]], cast: Cast) -> list[dict[str, Any]
     return [message.model_dump() for message in history + _interrupted(waiting)]
 
 
-def _parse(number: int, row: dict[str, Any], old_dumps: _OldDumps) -> LLMMessage:
+def _parse(number: int, row: dict[str, Any], old_dumps: OldDumps) -> LLMMessage:
     if row.get("type") not in _KINDS:
         raise unusable(number, "the first row is from a model context, and this one is not")
     try:

@@ -1,0 +1,37 @@
+"""A snapshot as JSON, with its setups."""
+
+from typing import Any
+
+from state_persistence import _FORMAT, _KEY, StateError, _parse
+
+Json = dict[str, Any]
+
+
+def read_document(data: bytes) -> Json:
+    state, setups = _parse(data, "carry_over")
+    if not setups:
+        raise StateError(
+            "this is no snapshot. A bare state does not show the order of its participants, "
+            "so load it into the old team and take a snapshot of that."
+        )
+    return {**state, _KEY: {"format": _FORMAT, "setup": setups}}
+
+
+def saved_names(document: Json) -> list[str]:
+    """A team's participants, or a lone agent's own name."""
+    setup = document[_KEY]["setup"][0]
+    return list(setup["participants"]) if "agent_states" in document else [setup["name"]]
+
+
+def by_participant(setups: list[Json]) -> list[list[Json]]:
+    """Split a team's setups, which are depth first, into those of each participant."""
+    groups: list[list[Json]] = []
+    inner_left = 0
+    for setup in setups[1:]:
+        if inner_left:
+            inner_left -= 1
+        else:
+            groups.append([])
+        groups[-1].append(setup)
+        inner_left += len(setup["participants"])
+    return groups

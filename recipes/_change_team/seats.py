@@ -1,0 +1,87 @@
+"""Add, remove and move participants."""
+
+import json
+from typing import Any
+
+from autogen_agentchat.base import Team
+
+from state_persistence import _KEY, StateError, snapshot
+
+from .._shared.speakers import said_in_public
+from .documents import Json, by_participant
+
+
+async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> list[str]:
+    """Give the document the team's participants. Say so if another one now speaks next."""
+    stayed = [name for name in new if name in old]
+    if not stayed:
+        raise StateError(f"the state shares no participant with {team.name}.")
+
+    fresh = await _empty_snapshot(team)
+    states, manager_name = document["agent_states"], list(fresh["agent_states"])[-1]
+    manager = states[manager_name]
+    if newcomers := set(new) - set(old):
+        public = _public(manager["message_thread"], team)
+        for name in newcomers:
+            states[name] = {**fresh["agent_states"][name], "message_buffer": public}
+    document["agent_states"] = {name: states[name] for name in [*new, manager_name]}
+
+    everyone = by_participant(fresh[_KEY]["setup"]) + by_participant(document[_KEY]["setup"])
+    groups = {group[0]["name"]: group for group in everyone}  # The saved ones come last, and win.
+    document[_KEY]["setup"] = [{**document[_KEY]["setup"][0], "participants": new}]
+    for name in new:
+        document[_KEY]["setup"] += groups[name]
+
+    speaker = _next_speaker(manager, old)
+    has_left = speaker in old and speaker not in new
+    _set_speaker(document["agent_states"], manager, stayed[0] if has_left else speaker, new)
+    return [f"{stayed[0]} speaks next, in place of {speaker}"] if has_left else []
+
+
+async def _empty_snapshot(team: Team) -> Any:
+    """Without memories and tools' states, as a newcomer may share those with the others."""
+
+    def without_extras(fields: Json) -> Json:
+        fields.pop("full_state", None)
+        if _KEY in fields:  # The team's own snapshot, or that of a team within an agent.
+            for setup in fields[_KEY]["setup"]:
+                setup["memory"] = {}
+        return fields
+
+    return json.loads(await snapshot(team), object_hook=without_extras)
+
+
+def _public(thread: list[Json], team: Any) -> list[Json]:
+    factory = team._message_factory  # The one private read: only it knows the custom types.
+    said = said_in_public(thread, factory)
+    return [{**dump, "context": []} if dump["type"] == "HandoffMessage" else dump for dump in said]
+
+
+def _next_speaker(manager: Json, names: list[str]) -> Any:
+    """None under a selector, which has not chosen yet. For a swarm, it can be the user."""
+    if "next_speaker_index" in manager:
+        return names[manager["next_speaker_index"]]
+    if "current_speaker" in manager:
+        handoff = _last_handoff(manager)
+        return handoff["target"] if handoff else manager["current_speaker"]
+    return None
+
+
+def _set_speaker(states: Json, manager: Json, speaker: Any, names: list[str]) -> None:
+    if "next_speaker_index" in manager:
+        manager["next_speaker_index"] = names.index(speaker)
+    elif "current_speaker" in manager:
+        if manager["current_speaker"] not in names:
+            manager["current_speaker"] = speaker if speaker in names else names[0]
+        if handoff := _last_handoff(manager):  # It overrides current_speaker.
+            unread = [message for name in names for message in states[name]["message_buffer"]]
+            for message in [handoff, *unread]:
+                if message["id"] == handoff["id"]:
+                    message["target"] = speaker
+    elif manager["previous_speaker"] not in names:
+        manager["previous_speaker"] = None
+
+
+def _last_handoff(manager: Json) -> Json | None:
+    handoffs = [each for each in manager["message_thread"] if each["type"] == "HandoffMessage"]
+    return handoffs[-1] if handoffs else None

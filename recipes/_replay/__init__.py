@@ -1,0 +1,1 @@
+"""The steps of replay: rows, turns and contexts."""

@@ -1,0 +1,152 @@
+"""The first step of replay: read rows, in the forms that people store, as AutoGen's messages."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from zlib import crc32
+
+from autogen_agentchat import messages as chat
+from autogen_core import FunctionCall
+from autogen_core.models import FunctionExecutionResult
+
+from .._shared.old_dumps import OldDumps
+from .contents import answers, calls_of, reply_of, said_by_a_user, text_of
+from .replies import with_whole_replies
+from .roles import (
+    RESULT_ROLES,
+    is_unnamed_autogen_0_2,
+    is_unnamed_reply,
+    namesakes_of,
+    role_and_source,
+    speakers_of,
+)
+from .rows import Cast, Fields, Row, Text, is_dump, unusable
+
+_UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
+
+
+def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
+    speakers = speakers_of(table, cast)
+    namesakes = namesakes_of(speakers, cast, doubts)
+    from_proxys_side = any(("user", name) in speakers for name in cast.agents)
+    if is_unnamed_autogen_0_2(table, speakers):
+        doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
+    reader = _Reader(cast, namesakes, from_proxys_side)
+    for number, row in with_whole_replies(table, cast):
+        try:
+            reader.read(number, row)
+        except Exception as error:
+            raise unusable(number, error) from error
+    return reader.log
+
+
+class _Reader:
+    def __init__(self, cast: Cast, namesakes: set[str], from_proxys_side: bool) -> None:
+        self.cast = cast
+        self.namesakes = namesakes
+        self.from_proxys_side = from_proxys_side  # Then the role assistant may be a person's.
+        self.log: list[Row] = []
+        self.old_dumps = OldDumps()
+        # The last row of calls that was no dump: who made them, and how far they are answered.
+        self.caller = ""
+        self.unanswered: list[FunctionCall] = []
+        self.answers: chat.ToolCallExecutionEvent | None = None
+
+    def read(self, number: int, row: Fields) -> None:
+        is_studio_trace = row.get("source") == "llm_call_event"
+        if is_studio_trace or row.get("type") in _UNREAD_KINDS:
+            return
+        if not is_dump(row):
+            self._read_plain(number, row)
+        elif row.get("type") == "TextMessage":
+            self._read_text(number, row)
+        else:
+            self._read_dump(number, row)
+
+    # ---- Rows from message.dump() ----
+
+    def _read_text(self, number: int, row: Fields) -> None:
+        """Most rows are of this kind, so they skip the factory."""
+        message = chat.TextMessage.model_validate(row)
+        text = Text(message.source, message.content, row)
+        self.log.append(Row(number, text, True, message.models_usage is not None))
+
+    def _read_dump(self, number: int, row: Fields) -> None:
+        message = self.cast.parse(self.old_dumps.complete(row))
+        by_model = message.models_usage is not None
+        if type(message) is chat.TextMessage:  # A lone agent reads a structured message so.
+            self.log.append(Row(number, Text(message.source, message.content, row), True, by_model))
+            return
+        is_structured = isinstance(message, chat.StructuredMessage)
+        if is_structured and _unordered(message.dump()["content"]) != _unordered(row["content"]):
+            raise ValueError(f"its {row['type']} does not read back equal")  # As with an alias.
+        self.log.append(Row(number, message, True, by_model))
+
+    # ---- Rows of a speaker and a text, such as those of Chat Completions ----
+
+    def _read_plain(self, number: int, row: Fields) -> None:
+        role, source = role_and_source(row, self.cast)
+        is_system = source == "system" and not role and source not in self.cast.names
+        if is_system or role in ("system", "developer"):
+            return
+        for response in row.get("tool_responses") or []:  # AutoGen 0.2 puts them in one row.
+            self._read_result(number, response)
+        if role in RESULT_ROLES:
+            if not row.get("tool_responses"):
+                self._read_result(number, row)
+            return
+
+        source = self._speaker(row, role, source)
+        if calls := calls_of(number, row):
+            self._read_calls(number, row, source, calls)
+        elif source in self.cast.agents:
+            self.log.append(Row(number, Text(source, reply_of(row))))
+        else:
+            is_reply = role == "assistant" and not self.from_proxys_side
+            by_model = is_reply and source not in self.cast.names
+            message = said_by_a_user(source, row.get("content"))
+            self.log.append(Row(number, message, by_model=by_model))
+
+    def _speaker(self, row: Fields, role: str, source: str) -> str:
+        if not source:
+            raise ValueError("it needs a text as content, and a source or a speaker's role")
+        if is_unnamed_reply(row, role, source, self.cast):
+            if len(self.cast.agents) != 1:
+                raise ValueError("its role is assistant, but it has no name to say which one")
+            return next(iter(self.cast.agents))
+        if role == "user" and source in self.namesakes:
+            return "user"
+        if source in self.cast.names or re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
+            return source
+        # The checksum keeps apart names that differ only in what the API does not accept.
+        return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"
+
+    def _read_calls(self, number: int, row: Fields, source: str, calls: list[FunctionCall]) -> None:
+        if thought := text_of(row.get("content")):
+            self.log.append(Row(number, chat.ThoughtEvent(source=source, content=thought)))
+        event = chat.ToolCallRequestEvent(source=source, content=calls)
+        self.log.append(Row(number, event, by_model=True))
+        self.caller, self.unanswered, self.answers = source, list(calls), None
+
+    def _read_result(self, number: int, row: Fields) -> None:
+        """Each result has a row of its own, whose name is the tool's. AutoGen has one event."""
+        call = next((call for call in self.unanswered if answers(row, call)), None)
+        if call is None:
+            raise ValueError("its tool call is not logged")
+        self.unanswered.remove(call)
+        if self.answers is None:
+            self.answers = chat.ToolCallExecutionEvent(source=self.caller, content=[])
+            self.log.append(Row(number, self.answers))
+        result = FunctionExecutionResult(
+            content=text_of(row["content"]), name=call.name, call_id=call.id
+        )
+        self.answers.content.append(result)
+
+
+def _unordered(value: Any) -> Any:
+    """The value with its lists sorted, because a set is dumped in any order."""
+    if isinstance(value, Mapping):
+        return {key: _unordered(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return sorted(map(_unordered, value), key=repr)
+    return value

@@ -1,0 +1,31 @@
+"""Messages as AutoGen 0.4 and 0.5 dumped them."""
+
+from typing import Any
+
+
+class OldDumps:
+    """Adds the fields that a dump from AutoGen 0.4 or 0.5 lacks, from the dumps before it."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # By the call's id. Ids can recur, so the latest counts.
+        self._calls: dict[object, list[Any]] = {}  # The latest of each speaker.
+        self._results: dict[object, list[Any]] = {}
+
+    def complete(self, dump: dict[str, Any]) -> dict[str, Any]:
+        source = dump.get("source")
+        match dump["type"], dump.get("content"):
+            case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
+                self._names.update({call["id"]: call["name"] for call in calls})
+                self._calls[source] = calls
+            case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
+                self._results[source] = named = [self._named(result) for result in results]
+                return {**dump, "content": named}
+            case "HandoffMessage", _ if "context" in dump:
+                return {**dump, "context": list(map(OldDumps().complete, dump["context"]))}
+            case "ToolCallSummaryMessage", _:
+                calls, results = self._calls.pop(source, []), self._results.pop(source, [])
+                return {"tool_calls": calls, "results": results, **dump}
+        return dump
+
+    def _named(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {"name": self._names.get(result["call_id"], ""), **result}
