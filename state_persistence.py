@@ -635,7 +635,7 @@ def _has_autogens_history(target: Any) -> bool:
     return is_assistant and _inherits(target.model_context, ChatCompletionContext.save_state)
 
 
-def _to_json(document: _State, *, fast: bool = False) -> bytes:
+def _to_json(document: object, *, fast: bool = False) -> bytes:
     if fast:
         with suppress(PydanticSerializationError):  # It rejects half an emoji.
             return to_json(document)

@@ -3,9 +3,6 @@
 A conversation is a folder of numbered snapshots, and the newest is its present state.
 """
 
-import asyncio
-import inspect
-import logging
 import os
 import re
 import tempfile
@@ -19,7 +16,6 @@ from autogen_agentchat import conditions
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import (
     AndTerminationCondition,
-    ChatAgent,
     OrTerminationCondition,
     TaskResult,
     Team,
@@ -35,6 +31,7 @@ from state_persistence import (
     _Build,
     _built,
     _make_folder,
+    _store,
     _Target,
     ask,
     build_agent,
@@ -42,6 +39,12 @@ from state_persistence import (
     run_program,
     save,
 )
+
+if not __package__:  # This file is run by its path. The imports below need a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from ._approvals.steps import pausing_agents, unfinished_agents
+from ._shared.stopping import stoppable, until_cancelled
 
 _NAME = re.compile(r"checkpoint-[0-9]{6,}(?:-ended)?\.json")
 # Only the text of a stop_reason tells a pause from an end.
@@ -67,16 +70,25 @@ async def checkpointed(
 ) -> AsyncIterator[_Target]:
     """Yield build() at the newest checkpoint, or `at`. Add one if the block raises no error."""
     folder = _checked(folder, keep)
+    unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
+
+    async def store_within(data: bytes) -> None:
+        nonlocal unfinished
+        unfinished = unfinished or _next_path(folder)
+        await _store(unfinished, data)
+
     async with _lock(folder):
         source = _newest(folder) if at is None else Path(at)
-        async with _built(build, folder, is_new=source is None) as target:
+        async with _built(build, folder, source is None, store_within) as target:
             if source:
                 await load(target, source, allow_changes=allow_changes)
+                unfinished = _if_newest(source, folder) if unfinished_agents(target) else None
             # A look at a run that has ended, or a fork of it, must not make run_turns go on.
             last_state = await target.save_state() if _has_ended(source) else None
             yield target
             ended = last_state is not None and last_state == await target.save_state()
-            await _add(target, folder, ended, keep)
+            await save(target, unfinished or _next_path(folder, ended))
+            _prune(folder, keep)
 
 
 def history(folder: str | Path) -> list[Path]:
@@ -117,16 +129,15 @@ async def run_turns(
                     return None, True
                 if source:
                     await load(team, source, allow_changes=allow_changes)
-                result = await _run_until_cancelled(team, task)
+                result = await stoppable(team, lambda t: team.run(task=task, cancellation_token=t))
                 ended = _is_the_end(team, result)
-                await _add(team, folder, ended, keep)
+                await save(team, _next_path(folder, ended))
+                _prune(folder, keep)
                 return result, ended
 
     for number in range(limit):
-        turn = asyncio.create_task(take_turn(None if number else task, is_first=number == 0))
-        if cancellation_token:
-            cancellation_token.link_future(turn)
-        result, ended = await turn
+        turn = take_turn(None if number else task, is_first=number == 0)
+        result, ended = await until_cancelled(turn, cancellation_token)
         if result is None:
             return
         yield result
@@ -151,15 +162,26 @@ def _lock(folder: Path) -> AsyncFileLock:
     return AsyncFileLock(folder / "checkpoints.lock", run_in_executor=False)
 
 
-async def _add(target: ChatAgent | Team, folder: Path, ended: bool, keep: int | None) -> None:
-    earlier = history(folder)
-    number = _number(earlier[-1]) + 1 if earlier else 1
+def _next_path(folder: Path, ended: bool = False) -> Path:
+    newest = _newest(folder)
+    number = _number(newest) + 1 if newest else 1
     # The mark is in the name, so that one rename stores both the turn and the end of the run.
-    path = folder / f"checkpoint-{number:06}{'-ended' if ended else ''}.json"
-    await save(target, path)
-    if keep is not None:
-        for old in [*earlier, path][:-keep]:
-            old.unlink(missing_ok=True)
+    return folder / f"checkpoint-{number:06}{'-ended' if ended else ''}.json"
+
+
+def _prune(folder: Path, keep: int | None) -> None:
+    for old in history(folder)[:-keep] if keep else []:
+        old.unlink(missing_ok=True)
+
+
+def _if_newest(unfinished: Path, folder: Path) -> Path:
+    newest = _newest(folder)
+    if newest is None or newest.resolve() != unfinished.resolve():
+        raise StateError(
+            f"{unfinished} holds an unfinished turn, and is not the newest checkpoint of {folder}. "
+            "Its tools could run twice, so pass a finished one."
+        )
+    return newest.resolve()
 
 
 def _newest(folder: Path) -> Path | None:
@@ -179,6 +201,8 @@ def _has_ended(path: Path | None) -> bool:
 
 
 def _check_team(team: Any) -> None:
+    for agent in pausing_agents(team):
+        raise StateError(f"{agent.name} can pause, and run_turns cannot. Use checkpointed.")
     if isinstance(team, MagenticOneGroupChat):
         raise StateError(f"{team.name} is Magentic-One, which cannot go on without a new task.")
     if not isinstance(team, BaseGroupChat) or team._max_turns != 1:
@@ -209,46 +233,6 @@ def _waits_for_the_user(team: Team, result: TaskResult) -> bool:
     if not (isinstance(team, Swarm) and isinstance(last, HandoffMessage)):
         return False
     return last.target not in team._participant_names
-
-
-# ---- Stopping a turn ----
-
-
-async def _run_until_cancelled(team: Team, task: _Task) -> TaskResult:
-    """team.run(), which by itself finishes its turn after a cancel, or hangs within a tool."""
-    token = CancellationToken()
-    run = asyncio.create_task(team.run(task=task, cancellation_token=token))
-    try:
-        return await asyncio.shield(run)
-    except asyncio.CancelledError:
-        await _stop(run, token)
-        raise
-
-
-async def _stop(run: asyncio.Task[TaskResult], token: CancellationToken) -> None:
-    def is_no_cancel(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
-
-    logger = logging.getLogger("autogen_core")  # It would log each cancel as an error.
-    logger.addFilter(is_no_cancel)
-    try:
-        token.cancel()
-        stopped: set[asyncio.Task[Any]] = {run}
-        while not run.done():  # A message that was on its way can still start a speaker.
-            for each in asyncio.all_tasks() - stopped:
-                if _works_for(each, token):
-                    each.cancel()
-                    stopped.add(each)
-            await asyncio.wait([run], timeout=0.01)
-    finally:
-        logger.removeFilter(is_no_cancel)
-
-
-def _works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
-    """AutoGen lists neither its speakers' tasks nor its tools', but each holds the run's token."""
-    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
-    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
-    return token is of_a_speaker or token is names.get("cancellation_token")
 
 
 # ---- The demo ----

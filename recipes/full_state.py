@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from autogen_agentchat import agents, teams
@@ -32,10 +33,14 @@ from state_persistence import (
     _stateful_tools,
     _tools,
     ask,
-    restore,
     run_program,
     snapshot,
 )
+
+if not __package__:  # This file is run by its path. The import below needs a package.
+    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+
+from ._shared.loading import reload
 
 _KEY = "full_state"
 _State = Mapping[str, Any]
@@ -127,30 +132,8 @@ async def _save_inner(inner: ChatAgent | Team) -> Any:
 
 
 async def _load_inner(inner: ChatAgent | Team, state: _State) -> None:
-    await _empty_teams(inner)
     # load_state() has no way to pass allow_changes on, so an inner prompt or tool may change.
-    await restore(inner, json.dumps(state).encode(), allow_changes=True)
-
-
-async def _empty_teams(target: object) -> None:
-    """Let restore() replace a team's conversation, as the undo of a refused restore has to.
-
-    reset() would also erase a selector's initial messages, and state that is never saved.
-    """
-    if isinstance(target, agents.SocietyOfMindAgent):
-        await _empty_teams(target._team)
-    if not isinstance(target, teams.BaseGroupChat):
-        return
-    if target._is_running or not target._initialized:
-        return
-    for member in target._participants:
-        await _empty_teams(member)
-    manager = await _manager(target)
-    if manager._message_thread and isinstance(target, teams.SelectorGroupChat):
-        context = manager._model_context
-        await context.clear()
-        context._messages = list(context._initial_messages or [])
-    manager._message_thread = []
+    await reload(inner, json.dumps(state).encode())
 
 
 # ---- The parts of an AssistantAgent ----

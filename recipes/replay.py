@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from state_persistence import _left_out, _printable, _to_json, restore
 
-from . import full_state
+from . import approvals, full_state
 from ._replay.contexts import is_a_context, read_context
 from ._replay.reader import read_rows
 from ._replay.rows import as_table
@@ -24,7 +24,7 @@ from ._replay.states import context_within, fill_team, history_of
 from ._replay.targets import cast_of, doubts_about, has_tool_state
 from ._replay.turns import assign_turns
 
-_KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent)
+_KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent, approvals.AssistantAgent)
 
 
 async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | BaseModel]) -> None:

@@ -14,9 +14,7 @@ from autogen_agentchat.messages import MessageFactory
 from pydantic_core import to_json
 
 from state_persistence import (
-    _NO_STATE,
     _REPLAY,
-    _UNWRAP,
     _UPGRADE,
     StateError,
     _parse,
@@ -27,10 +25,11 @@ from state_persistence import (
     run_program,
 )
 
-if not __package__:  # This file is run by its path. The import below needs a package.
+if not __package__:  # This file is run by its path. The imports below need a package.
     __package__, __path__ = __name__, [str(Path(__file__).parent)]
 
 from ._shared.speakers import said_in_public
+from ._shared.states import UNFINISHED_KEY, check_is_autogens
 
 _LOG = re.compile(rb"SQLite format 3|.*\}\r?\n\{")  # A database, or an object on each line.
 _FACTORY = MessageFactory()
@@ -50,9 +49,7 @@ def _rows_by_speaker(data: bytes, agent: str | None) -> list[tuple[str, _Json]]:
         if isinstance(data, bytes) and _LOG.match(data):
             raise StateError(f"{error}{_REPLAY}") from error
         raise
-    if not setups and "version" not in state:
-        is_a_log = state.keys() & {"messages", "content"}
-        raise StateError(_NO_STATE + (_REPLAY if is_a_log else _UNWRAP))
+    check_is_autogens(state, setups)
     with _refusing("the state is malformed", hint=_UPGRADE):
         if state.get("type") != "TeamState":
             messages = _of_a_lone_agent(state, setups, agent)
@@ -79,6 +76,8 @@ def _of_a_participant(state: _Json, agent: str) -> list[_Json]:
     if agent not in seats:
         raise StateError(f"the team has no participant {agent!r}, only {list(seats)}.")
     messages = _history(seats[agent]["agent_state"], repr(agent))
+    if seats[agent]["agent_state"].get(UNFINISHED_KEY):  # Then it has read its buffer.
+        return messages
     for unread in seats[agent]["message_buffer"]:
         handed = unread.get("context", []) if unread["type"] == "HandoffMessage" else []
         messages += [*handed, _as_heard(unread)]
@@ -98,7 +97,7 @@ def _of_a_team(state: _Json) -> list[_Json]:
 
 
 def _history(state: _Json, name: str) -> list[_Json]:
-    context = state.get("llm_context")
+    context = (state.get(UNFINISHED_KEY) or state).get("llm_context")
     if state.get("type") == "BaseState":  # The CodeExecutorAgent of recipes.full_state has one.
         context = state.get("full_state", {}).get("model_context")
     if context is None:

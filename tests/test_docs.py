@@ -14,7 +14,7 @@ from support import (
     FakeModel,
     agent,
     blocks,
-    run,
+    run_alone,
     run_block,
     scripted,
     talked,
@@ -35,7 +35,7 @@ def test_the_readmes_first_program_needs_nothing_of_ours(server):
     assert "load_state(" in program and "state_persistence" not in program
     Path("program.py").write_text(program, encoding="utf-8")
     Path(".env").write_text("OPENAI_API_KEY=any\nOPENAI_MODEL=another-name\n")
-    done = run("program.py", PYTHONPATH="", OPENAI_BASE_URL=server.url)
+    done = run_alone("program.py", OPENAI_BASE_URL=server.url)
     assert (done.stdout, done.stderr) == ("It is teal.\n", "")
 
 
@@ -43,7 +43,7 @@ def test_the_readmes_second_program_prints_what_it_shows_beside_the_script_alone
     shutil.copy(SCRIPT, ".")
     _, program = blocks("README.md")
     Path("program.py").write_text(program, encoding="utf-8")
-    done = run("program.py", PYTHONPATH="")
+    done = run_alone("program.py")
     assert done.stderr == "" and [done.stdout] == blocks("README.md", language="text")
 
 

@@ -1,5 +1,6 @@
 """Each way to get the code works: a wheel, a copy of the files, and a recipe run by its path."""
 
+import ast
 import os
 import re
 import shutil
@@ -8,13 +9,15 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
-from support import FIXTURES, ROOT, SCRIPT, run
+from support import FIXTURES, ROOT, SCRIPT, run_alone
 
+RECIPES = ROOT / "recipes"
 PROGRAM = """
 import asyncio
 import warnings
@@ -45,6 +48,14 @@ async def main() -> None:
 warnings.simplefilter("error", UserWarning)
 asyncio.run(main())
 """
+
+
+def modules(folder):
+    """Each file at any depth, by its name within the folder."""
+    return {
+        ".".join(path.relative_to(folder).with_suffix("").parts): path
+        for path in folder.rglob("*.py")
+    }
 
 
 def succeed(*command):
@@ -89,10 +100,10 @@ def test_the_wheel_works_beside_a_users_own_recipes_and_names_what_it_has(instal
     command = ["-m", "state_persistence_recipes.message_log", "chat.db", "Hi", "--offline"]
     assert succeed(python, *command).endswith("I do not know.\n")
 
-    shipped = {path.name for path in (packages / "state_persistence_recipes").glob("*.py")}
-    assert shipped == {path.name for path in (ROOT / "recipes").glob("*.py")}
+    shipped = set(modules(packages / "state_persistence_recipes"))
+    assert shipped == set(modules(RECIPES)) and "_web.routes" in shipped
     named = re.findall(r"_recipe\('(\w+)'\)", SCRIPT.read_text("utf-8"))
-    assert named and {f"{name}.py" for name in named} <= shipped
+    assert named and set(named) <= shipped
 
     [metadata] = packages.glob("*.dist-info/METADATA")
     needed = Metadata.from_email(metadata.read_bytes(), validate=False).requires_dist
@@ -113,28 +124,61 @@ def test_mypy_sees_the_types_of_the_script_and_the_recipes(installed, users_proj
 def test_the_recipes_work_within_a_users_package_under_any_name():
     shutil.copytree(ROOT / "recipes", "app/memory")
     shutil.copy(SCRIPT, ".")
-    names = [path.stem for path in (ROOT / "recipes").glob("*.py")]
-    names = [name for name in names if not re.search("web|database", name)]  # They need an extra.
+    names = list(modules(RECIPES))
+    if not find_spec("fastapi"):  # These need an extra.
+        names = [name for name in names if not re.search("web|database", name)]
     imports = "; ".join(f"import app.memory.{name}" for name in names)
-    done = run("-c", f"import sys; sys.modules['recipes'] = None; {imports}", PYTHONPATH="")
+    done = run_alone("-c", imports)
     assert done.stderr == ""
 
 
 def test_only_relative_imports_lead_from_one_recipe_to_another():
-    for path in (ROOT / "recipes").glob("*.py"):
+    for path in modules(RECIPES).values():
         assert not re.search(r"^(from|import) recipes", path.read_text("utf-8"), re.MULTILINE)
+
+
+MAY_IMPORT = {
+    "_shared": set(),
+    "_replay": {"_shared"},
+    "_change_team": {"_shared"},
+    "_approvals": {"_shared"},
+    "_database": {"_shared"},
+    "_web": {"_shared", "_approvals", "_database"},
+}
+
+
+def test_imports_go_one_way_and_take_no_private_name_of_another_file():
+    for name, path in modules(RECIPES).items():
+        folder = name.partition(".")[0]
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                assert not any(each.name.startswith("_") for each in node.names), name
+                assert node.level == 1 or node.module.split(".")[0] in MAY_IMPORT[folder], name
+        assert folder != "_web" or "import sqlalchemy" not in path.read_text("utf-8")
+
+
+def test_the_script_is_closed():
+    assert len(SCRIPT.read_text("utf-8").splitlines()) <= 1100
 
 
 @pytest.mark.parametrize(
     ("name", "arguments", "output"),
     [
         ("change_team", [], "editor was added"),
+        ("checkpoints", [], "after the undo: Your favorite color is teal."),
+        ("full_state", [], "vermilion"),
+        ("upgrade_state", [FIXTURES / "old-states" / "0.4.2-team.json", "new.json"], "Wrote"),
+        ("web_service", ["--help"], "--build"),
         ("message_log", ["chat.db", "Hi"], "I do not know."),
         ("transcript", [FIXTURES / "format-1-team.json"], "writer: "),
     ],
 )
 def test_a_recipe_runs_by_its_path(name, arguments, output):
-    done = run("-W", "error::ImportWarning", ROOT / "recipes" / f"{name}.py", *arguments)
+    if name == "web_service":
+        pytest.importorskip("fastapi")
+    shutil.copytree(RECIPES, "copied")
+    shutil.copy(SCRIPT, ".")
+    done = run_alone("-W", "error::ImportWarning", f"copied/{name}.py", *arguments)
     assert done.stderr == "" and output in done.stdout
 
 
@@ -146,5 +190,5 @@ def test_the_test_to_copy_needs_no_plug_in_and_no_extra(in_the_clone):
         test = shutil.copy(test, ".")
     hide = "sys.modules.update(psycopg=None, fastapi=None, sqlalchemy=None, pytest_asyncio=None)"
     code = f"import sys, pytest; {hide}; sys.exit(pytest.main())"
-    done = run("-c", code, "-p", "no:cacheprovider", test, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    done = run_alone("-c", code, "-p", "no:cacheprovider", test, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert done.returncode == 0 and "2 passed" in done.stdout

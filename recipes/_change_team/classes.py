@@ -7,6 +7,7 @@ from autogen_agentchat.base import ChatAgent, Team
 
 from state_persistence import _KEY, _inspect, _setup, _side_by_side
 
+from .._shared.states import UNFINISHED_KEY, UNFINISHED_TYPE
 from .documents import Json
 
 
@@ -49,6 +50,8 @@ def _adopt_owners(saved: Json, own: Json) -> Iterator[str]:
 
 def _fits(saved: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
     """Whether both are of one type, and the target has a place for all that was saved."""
-    has_each_key = saved.keys() - {_KEY, "full_state"} <= own.keys()  # restore() warns of that one.
+    # restore() has its own words for these keys.
+    has_each_key = saved.keys() - {_KEY, "full_state", UNFINISHED_KEY} <= own.keys()
+    is_same_type = saved.get("type") in (own.get("type"), UNFINISHED_TYPE)
     same_seats = set(saved.get("agent_states", ())) == set(own.get("agent_states", ()))
-    return saved.get("type") == own.get("type") and has_each_key and same_seats
+    return is_same_type and has_each_key and same_seats

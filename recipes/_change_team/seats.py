@@ -8,6 +8,7 @@ from autogen_agentchat.base import Team
 from state_persistence import _KEY, StateError, snapshot
 
 from .._shared.speakers import said_in_public
+from .._shared.states import UNFINISHED_KEY
 from .documents import Json, by_participant
 
 
@@ -20,6 +21,7 @@ async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> 
     fresh = await _empty_snapshot(team)
     states, manager_name = document["agent_states"], list(fresh["agent_states"])[-1]
     manager = states[manager_name]
+    changes = _drop_turns(states, manager, left=[name for name in old if name not in new])
     if newcomers := set(new) - set(old):
         public = _public(manager["message_thread"], team)
         for name in newcomers:
@@ -35,7 +37,17 @@ async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> 
     speaker = _next_speaker(manager, old)
     has_left = speaker in old and speaker not in new
     _set_speaker(document["agent_states"], manager, stayed[0] if has_left else speaker, new)
-    return [f"{stayed[0]} speaks next, in place of {speaker}"] if has_left else []
+    if has_left:
+        changes.append(f"{stayed[0]} speaks next, in place of {speaker}")
+    return changes
+
+
+def _drop_turns(states: Json, manager: Json, left: list[str]) -> list[str]:
+    """An unfinished turn leaves with its agent, and the run that it was part of is over."""
+    paused = [name for name in left if states[name]["agent_state"].get(UNFINISHED_KEY)]
+    if paused:
+        manager["current_turn"] = 0
+    return [f"{name}'s unfinished turn was dropped" for name in paused]
 
 
 async def _empty_snapshot(team: Team) -> Any:

@@ -1,6 +1,7 @@
 """The texts, images and tool calls of a row that is no dump."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,29 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall, Image
 from pydantic import BaseModel
 
-from .rows import Fields, Message, Text
+from .rows import Fields, Message, Text, is_dump
+
+_ATTACHMENTS = re.compile(
+    r"(\w+_)?(attachment|audio|document|file|image|img|media|part|photo|picture|upload|video)s?"
+    r"(_?(data|id|path|url)s?)?",
+    re.IGNORECASE,
+)
+
+
+def columns_with_attachments(table: list[Fields]) -> list[str]:
+    """Only a row's content is read, so what these columns hold is dropped."""
+    columns = {str(name) for name in set().union(*table) if _ATTACHMENTS.fullmatch(str(name))}
+    return [name for name in sorted(columns) if any(_adds_to(row, name) for row in table)]
+
+
+def _adds_to(row: Fields, column: str) -> bool:
+    value = row.get(column)
+    if not value or value in ("[]", "{}", "null") or is_dump(row):  # SQL keeps JSON as text.
+        return False
+    if isinstance(value, list):  # Some apps repeat the content as parts of text.
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in value]
+        return not all(isinstance(text, str) and text in str(row.get("content")) for text in texts)
+    return True
 
 
 def calls_of(number: int, row: Fields) -> list[FunctionCall]:

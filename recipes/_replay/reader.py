@@ -10,7 +10,7 @@ from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
 from .._shared.old_dumps import OldDumps
-from .contents import answers, calls_of, reply_of, said_by_a_user, text_of
+from .contents import answers, calls_of, columns_with_attachments, reply_of, said_by_a_user, text_of
 from .replies import with_whole_replies
 from .roles import (
     RESULT_ROLES,
@@ -31,6 +31,8 @@ def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
     from_proxys_side = any(("user", name) in speakers for name in cast.agents)
     if is_unnamed_autogen_0_2(table, speakers):
         doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
+    for column in columns_with_attachments(table):
+        doubts.append(f"the column {column} is not read, so its attachments are dropped")
     reader = _Reader(cast, namesakes, from_proxys_side)
     for number, row in with_whole_replies(table, cast):
         try:

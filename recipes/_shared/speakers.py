@@ -6,6 +6,7 @@ from typing import Any
 
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.messages import BaseAgentEvent, MessageFactory
+from autogen_core import AgentId
 
 from state_persistence import _directly_within
 
@@ -18,6 +19,14 @@ def everyone(target: Any, opens: Callable[[Any], bool] = lambda _: True) -> Iter
     if opens(target):
         for inner in _directly_within(target):
             yield from everyone(inner, opens)
+
+
+async def seats(team: Any) -> list[Any]:
+    """The containers in which a team runs its participants. AutoGen keeps them private."""
+    if not team._initialized:
+        await team._init(team._runtime)
+    addresses = [AgentId(kind, team._team_id) for kind in team._participant_topic_types]
+    return [await team._runtime.try_get_underlying_agent_instance(each) for each in addresses]
 
 
 def speaking_name(target: ChatAgent | Team) -> str:

@@ -58,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         self.server.authorizations.append(self.headers["Authorization"])
         status, body = self.server.answer(request)
-        if request.get("stream") and status == 200:
+        if request.get("stream") and status == 200 and not isinstance(body, str):
             body = in_chunks(body)
         raw = isinstance(body, str)
         data = (body if raw else json.dumps(body)).encode()

@@ -18,8 +18,9 @@ IMPATIENT = (
     "-c",
     """
 import runpy, time
-from recipes import database
-database._HOLD_SECONDS, database._RENEW_SECONDS = 1.5, 0.2
+from unittest import mock
+from recipes._database import keeper
+mock.patch.multiple(keeper, HOLD_SECONDS=1.5, RENEW_SECONDS=0.2).start()  # It fails if they move.
 time.time = lambda now=time.time: now() + 3600
 runpy.run_module("recipes.web_service", run_name="__main__")
 """,

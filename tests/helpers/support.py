@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import re
+import site
 import subprocess
 import sys
 import warnings
@@ -161,6 +162,12 @@ def finish(process, timeout=120):
 
 def run(*args, **env):
     return finish(start(*args, **env))
+
+
+def run_alone(*args, **env):
+    """Like run(), but Python finds only our dependencies and the current folder, not the clone."""
+    path = os.pathsep.join([".", *site.getsitepackages()])
+    return run("-S", *args, PYTHONPATH=path, **env)  # -S ignores an editable install.
 
 
 def call(program, *args, **env):

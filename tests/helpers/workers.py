@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import re
 import runpy
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +20,7 @@ import psycopg
 import pytest
 import sqlalchemy as sql
 from loopback import recall
-from support import finish
+from support import ROOT, SCRIPT, finish
 
 from recipes.web_service import create_app
 from state_persistence import StandIn
@@ -76,6 +78,10 @@ def until(condition):
 def become_python(arguments, env, logs):
     os.environ.clear()
     os.environ.update(env)
+    if release := env.get("RELEASE"):  # Another release's code, in place of ours.
+        for name in [n for n in sys.modules if n.startswith(("recipes", "state_persistence"))]:
+            del sys.modules[name]
+        sys.path[:] = [release, *(path for path in sys.path if not Path(path, "recipes").is_dir())]
     for stream, log in zip((sys.stdout, sys.stderr), logs, strict=True):
         os.dup2(os.open(log, os.O_WRONLY), stream.fileno())
     sys.path.insert(0, "")
@@ -148,6 +154,11 @@ class Worker(httpx.Client):
         headers = {**STREAM, **({"Idempotency-Key": key} if key else {})}
         return self.stream("POST", f"{chat}/messages", json={"content": text}, headers=headers)
 
+    def decide(self, chat, id, approve=True, key=None):
+        headers = {} if key is None else {"Idempotency-Key": key}
+        decisions = [{"id": id, "approve": approve}]
+        return self.post(f"{chat}/decisions", json={"decisions": decisions}, headers=headers)
+
     def said(self, chat):
         return [m["content"] for m in self.get(chat).json()["messages"] if m["source"] == "user"]
 
@@ -160,15 +171,26 @@ class Worker(httpx.Client):
 def launch(server):
     processes = []
 
-    def launch(database, count=1, command=MODULE):
+    def launch(database, count=1, command=MODULE, **more):
         env = {"DATABASE_URL": database, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
-        processes.extend(Process(*command, "--port", 0, **env) for _ in range(count))
+        processes.extend(Process(*command, "--port", 0, **env, **more) for _ in range(count))
         return [Worker(process) for process in processes[-count:]]
 
     yield launch
     for process in processes:
         process.kill()
         process.folder.cleanup()
+
+
+@pytest.fixture(scope="session")
+def earlier_release(tmp_path_factory):
+    """A folder with the code of version 1.1."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = ["git", "archive", "-o", folder / "code.zip", "82ee458", "recipes", SCRIPT.name]
+    if not shutil.which("git") or subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the git history")
+    shutil.unpack_archive(folder / "code.zip", folder)
+    return str(folder)
 
 
 def held_turn(server, worker, chat, key=None):

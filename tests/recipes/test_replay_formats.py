@@ -354,3 +354,16 @@ async def test_a_call_with_no_result_in_a_model_context_is_marked_interrupted():
 async def test_a_model_context_that_cannot_be_used_is_refused(make, rows, cause):
     with pytest.raises(StateError, match=cause):
         await replay(make(), rows)
+
+
+@pytest.mark.parametrize("column", ["images", "parts", "Attachments", "image_url", "user_files"])
+@pytest.mark.parametrize("value", [["aGk="], [{"type": "file", "url": "a.png"}], "a.png"])
+async def test_attachments_in_a_column_of_their_own_are_a_warning_that_names_it(column, value):
+    with pytest.warns(UserWarning, match=f"the column {column} is not read"):
+        await replay(agent(), [{"role": "user", "content": "What is this?", column: value}])
+
+
+@pytest.mark.parametrize("value", [None, [], "", "[]", [{"type": "text", "text": "Hi."}]])
+async def test_such_a_column_is_quiet_if_it_adds_nothing(value):
+    await replay(target := agent(), [{"role": "user", "content": "Hi.", "parts": value, "id": 1}])
+    assert [message.content for message in await target.model_context.get_messages()] == ["Hi."]

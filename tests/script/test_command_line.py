@@ -11,7 +11,19 @@ import pytest
 from autogen_agentchat.tools import AgentTool
 from loopback import completion
 from stateful import SavedCounting, full_agent, notes
-from support import ROOT, SCRIPT, agent, call, finish, posix_only, run, start, talked, weather
+from support import (
+    ROOT,
+    SCRIPT,
+    agent,
+    call,
+    finish,
+    posix_only,
+    run,
+    run_alone,
+    start,
+    talked,
+    weather,
+)
 
 import state_persistence
 from state_persistence import StandIn, ask, build_agent, choose_model, explain, save
@@ -23,7 +35,7 @@ KEY = "sk-test-0123456789"
 def test_the_script_copied_alone_recalls_the_color_with_no_key():
     shutil.copy(SCRIPT, "alone.py")
     shutil.copy(ROOT / ".env.example", ".env")
-    done = run("alone.py", "--color", "burnt sienna", PYTHONPATH="")
+    done = run_alone("alone.py", "--color", "burnt sienna")
 
     assert (done.returncode, done.stderr) == (0, "")
     notice, first, state, second, control = done.stdout.split("\n--- ")

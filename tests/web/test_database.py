@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from support import FIXTURES, agent, talked, user_texts
 from workers import POSTGRES, execute, in_process
 
-from recipes import database as recipe
+from recipes._database import keeper
 from recipes.database import db_session, open_database
 from state_persistence import StateError
 
@@ -20,8 +20,8 @@ HOLDS = "SELECT count(*) FROM agent_holds"
 
 @pytest.fixture
 def short_holds(monkeypatch):
-    monkeypatch.setattr(recipe, "_HOLD_SECONDS", 1.5)
-    monkeypatch.setattr(recipe, "_RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(keeper, "HOLD_SECONDS", 1.5)
+    monkeypatch.setattr(keeper, "RENEW_SECONDS", 0.1)
 
 
 async def turn(engine, text, id="chat", build=agent):

@@ -1,76 +1,24 @@
 """What create_service shows of each kind of agent and team, and what it refuses."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from typing import Annotated
 
-import httpx
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
 from autogen_agentchat.base import Handoff
 from autogen_agentchat.conditions import HandoffTermination, TextMessageTermination
 from autogen_agentchat.teams import DiGraphBuilder, SelectorGroupChat, Swarm
 from autogen_agentchat.tools import AgentTool, TeamTool
-from autogen_core import FunctionCall
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import UserMessage
 from fastapi import Depends, Header, HTTPException
+from serving import Script, lines, new, say, serving, speaker
 from stateful import full_agent, notes, only_tasks
-from support import FakeModel, agent, result, team, weather
+from support import FakeModel, agent, team, weather
 from workers import STREAM, events
 
 from recipes.full_state import GraphFlow, SocietyOfMindAgent
-from recipes.web_service import create_service, open_database
 from state_persistence import StateError
-
-
-class Script(FakeModel):
-    """Gives its replies in turn, each text as one chunk. A pair is a thought and a tool's name."""
-
-    def __init__(self, *replies):
-        super().__init__()
-        self.replies = iter(replies)
-
-    async def create(self, messages, **options):
-        if isinstance(reply := next(self.replies), str):
-            return result(reply)
-        thought, *tools = reply
-        arguments = '{"task": "Secret task.", "city": "Oslo"}'
-        return result([FunctionCall(tool, arguments, tool) for tool in tools], thought)
-
-    async def create_stream(self, messages, **options):
-        reply = await self.create(messages)
-        if isinstance(reply.content, str):
-            yield reply.content
-        yield reply
-
-
-def speaker(name, *replies, **options):
-    return full_agent(name, Script(*replies), model_client_stream=True, **options)
-
-
-@asynccontextmanager
-async def serving(build, **options):
-    engine = await open_database("sqlite:///:memory:")
-    app = create_service(build, engine, **options)
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
-    try:
-        async with app.router.lifespan_context(app), client:
-            yield client
-    finally:
-        await engine.dispose()
-
-
-async def new(client):
-    return f"/sessions/{(await client.post('/sessions')).json()['id']}"
-
-
-async def say(client, chat, text="Hi.", **headers):
-    return await client.post(f"{chat}/messages", json={"content": text}, headers=headers)
-
-
-def lines(rows):
-    return [f"{row['source']}: {row['content']}" for row in rows]
 
 
 def boss(inner="spy", **options):
@@ -146,7 +94,7 @@ SCENES = {
     ),
     "society with a namesake": (
         lambda: team([society("b"), speaker("b", "Fine.")], max_turns=2),
-        [],
+        ["b: Fine."],
         ["s: Done.", "b: Fine."],
     ),
     "selector that streams": (
@@ -309,7 +257,8 @@ async def test_a_build_that_fails_is_a_500_that_shows_no_key(monkeypatch, caplog
     async with serving(build) as client:
         chat = await new(client)
         keys.append("secret-123")
-        answers = [await client.post("/sessions"), await say(client, chat), await client.get(chat)]
+        answers = [await client.post("/sessions"), await say(client, chat)]
+        assert (await client.get(chat)).json() == {"messages": []}  # It needs no build().
     assert {answer.status_code for answer in answers} == {500}
     assert "[key]" in caplog.text and "secret" not in caplog.text + answers[1].text
 

@@ -1,0 +1,228 @@
+"""An AssistantAgent that runs its own tool calls, and can leave and enter AutoGen's tool loop.
+
+It wraps _process_model_result and _execute_tool_call, and copies neither.
+"""
+
+import asyncio
+import json
+import uuid
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.messages import BaseChatMessage, ThoughtEvent, ToolCallRequestEvent
+from autogen_core import CancellationToken
+from autogen_core.models import ChatCompletionClient, CreateResult, RequestUsage
+
+from state_persistence import StateError, _directly_within, _recipe
+
+from .._shared.states import UNFINISHED_KEY, UNFINISHED_TYPE
+from .steps import Call, Step
+from .turns import Turn
+
+_Rule = bool | Callable[[Any], object]
+_Items = AsyncGenerator[Any, None]
+_tool_loop = vars(AssistantAgent)["_process_model_result"].__func__
+# The arguments of the tool loop that are the agent's private attributes of the same name.
+_SETTINGS = """system_messages model_context workbench handoff_tools handoffs model_client
+model_client_stream reflect_on_tool_use tool_call_summary_format tool_call_summary_formatter
+output_content_type""".split()  # noqa: SIM905
+# AutoGen's load_state() ignores a state's type, but it fails on a context that is no mapping.
+_NO_CONTEXT = "This turn is unfinished. Only the AssistantAgent of the approvals recipe loads it."
+
+
+class PausingAgent(AssistantAgent):
+    pauses_at_tools = True
+
+    def __init__(
+        self,
+        name: str,
+        model_client: ChatCompletionClient,
+        *,
+        needs_approval: Mapping[str, _Rule] = {},
+        runs_once: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        if not isinstance(needs_approval, Mapping):
+            raise TypeError('needs_approval must be a dict, such as {"refund": True}')
+        if isinstance(runs_once, str):
+            raise TypeError('runs_once must be a list of names, such as ["send_mail"]')
+        super().__init__(name, model_client, **options)
+        self.rules: dict[str, _Rule] = dict.fromkeys(runs_once, False) | dict(needs_approval)
+        self.step: Step | None = None
+        self.turn: Turn | None = None  # Only while our run() is at work.
+
+    async def on_messages_stream(
+        self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
+    ) -> _Items:
+        if self.turn is None:
+            cure = f"Use run or run_stream from {_recipe('approvals')}."
+            raise StateError(
+                f"{self.name} has to be able to pause, and AutoGen's run cannot. {cure}"
+            )
+        if self.step:  # A team hands over the same messages again, and the context has them.
+            items = self._go_on(self.step, self.turn, cancellation_token)
+        else:
+            items = super().on_messages_stream(messages, cancellation_token)
+        async with aclosing(items):
+            async for item in items:
+                yield item
+
+    def _go_on(self, step: Step, turn: Turn, cancellation_token: CancellationToken) -> _Items:
+        reply = CreateResult(
+            content=[call.request for call in step.calls],
+            thought=step.thought,
+            finish_reason="function_calls",
+            usage=RequestUsage(prompt_tokens=0, completion_tokens=0),
+            cached=False,
+        )
+        return self._process_model_result(
+            **{name: getattr(self, f"_{name}") for name in _SETTINGS},
+            model_result=reply,
+            inner_messages=turn.parse(step.events),
+            max_tool_iterations=max(1, self._max_tool_iterations - step.iteration),
+            cancellation_token=cancellation_token,
+            agent_name=self.name,
+            message_id=str(uuid.uuid4()),
+            format_string=self._output_content_type_format,
+        )
+
+    # ---- The tool loop ----
+
+    async def _process_model_result(self, **arguments: Any) -> _Items:  # type: ignore[override]
+        """AutoGen's loop. Each time it is about to call tools, this gets their results first."""
+        assert self.turn
+        turn, events = self.turn, arguments["inner_messages"]
+        iteration = self.step.iteration if self.step else 0
+        async for item in _tool_loop(self, **arguments):
+            if not isinstance(item, ToolCallRequestEvent):
+                yield item
+                continue
+            is_resumed = self.step is not None
+            step = self.step = self.step or _new_step(events, iteration, turn)
+            self._judge(step, turn)
+            if is_resumed:
+                events.pop()  # It was announced before the pause.
+            else:
+                yield item
+            async for event in self._run(step, turn, is_resumed, arguments["cancellation_token"]):
+                events.append(event)
+                step.events += turn.dump([event])
+                yield event
+            if turn.error or step.with_status("waiting"):
+                turn.pause()
+            self.step, self._results, iteration = None, iter(step.results()), iteration + 1
+
+    async def _execute_tool_call(self, tool_call: Any, **_: Any) -> Any:  # type: ignore[override]
+        return tool_call, next(self._results)
+
+    def _judge(self, step: Step, turn: Turn) -> None:
+        for call in step.with_status("free"):
+            if call.request.name in self.rules:
+                call.tool_hash = turn.tool_hashes[self.name][call.request.name]
+                if _must_ask(self.rules[call.request.name], call.request.arguments):
+                    call.wait()
+
+    async def _run(
+        self, step: Step, turn: Turn, is_resumed: bool, cancellation_token: CancellationToken
+    ) -> _Items:
+        """Run the calls that may run, all at once, and yield what their sub-agents say."""
+        calls = step.with_status("free", "approved")
+        is_guarded = any(call.tool_hash for call in calls)
+        is_decided = is_resumed and not step.with_status("waiting")  # A denial is kept too.
+        if (is_guarded or is_decided) and not await _save_as_started(step, calls, turn):
+            return
+
+        news: asyncio.Queue[Any] = asyncio.Queue()  # Events, and tasks that have ended.
+        tasks = {asyncio.create_task(self._call(c, news, cancellation_token)): c for c in calls}
+        for task in tasks:
+            task.add_done_callback(news.put_nowait)
+        running = dict(tasks)
+        while running:
+            if not isinstance(item := await news.get(), asyncio.Task):
+                yield item
+                continue
+            # A sub-agent that is at work cannot be saved.
+            saves_early = running.pop(item).tool_hash and not _directly_within(self)
+            if is_guarded and (saves_early or not running):
+                await turn.save()
+        await _raise_for_failures(tasks)
+
+    async def _call(
+        self, call: Call, news: asyncio.Queue[Any], cancellation_token: CancellationToken
+    ) -> None:
+        assert self.turn
+        _, result = await super()._execute_tool_call(
+            call.request, self._workbench, self._handoff_tools, self.name, cancellation_token, news
+        )
+        call.finish(self.turn.censor(result))
+
+    # ---- The state ----
+
+    async def save_state(self) -> Mapping[str, Any]:
+        state = await super().save_state()
+        if self.step is None:
+            return {**state, UNFINISHED_KEY: None}  # The key tells restore() that one may load.
+        turn = {"llm_context": state["llm_context"], "step": self.step.model_dump()}
+        return {**state, "type": UNFINISHED_TYPE, "llm_context": _NO_CONTEXT, UNFINISHED_KEY: turn}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        step = None
+        if turn := state.get(UNFINISHED_KEY):
+            step = Step.model_validate(turn["step"])
+            state = {**state, "llm_context": turn["llm_context"]}
+        await super().load_state(state)
+        self.step = step
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        await super().on_reset(cancellation_token)
+        self.step = None
+
+    def _to_config(self) -> Any:
+        if self.rules:
+            raise StateError(f"{self.name} cannot be dumped: its tools would come back unguarded.")
+        return super()._to_config()
+
+
+def _new_step(events: list[Any], iteration: int, turn: Turn) -> Step:
+    """`events` ends with the calls. The model's thought, if it had one, is just before them."""
+    has_thought = len(events) > 1 and isinstance(events[-2], ThoughtEvent)
+    return Step(
+        calls=[Call(request=request) for request in events[-1].content],
+        thought=events[-2].content if has_thought else None,
+        iteration=iteration,
+        events=turn.dump(events),
+        batches=turn.batches,
+    )
+
+
+def _must_ask(rule: _Rule, arguments: str) -> bool:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)  # NaN > 100 is false, so a rule would let it pass.
+
+    try:
+        verdict = rule(json.loads(arguments, parse_constant=refuse)) if callable(rule) else rule
+    except Exception:
+        return True
+    return verdict is not False
+
+
+async def _save_as_started(step: Step, calls: list[Call], turn: Turn) -> bool:
+    """If the save fails, no tool may start, and the calls are as they were."""
+    before = [call.model_copy() for call in step.calls]
+    for call in calls:
+        if call.tool_hash:
+            call.start()
+    await turn.save()
+    if turn.error:
+        step.calls = before
+    return not turn.error
+
+
+async def _raise_for_failures(tasks: Collection[asyncio.Task[None]]) -> None:
+    """A tool's own error is a result. These are others, such as a workbench that cannot list."""
+    for task in tasks:
+        if task.cancelled():
+            raise RuntimeError("a tool call was cancelled from within")
+        await task

@@ -1,0 +1,115 @@
+"""Stop a run at once. By itself, a team goes on after a cancel, or hangs within a tool."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat
+from autogen_core import CancellationToken
+
+from state_persistence import _manager
+
+from .speakers import everyone
+
+_Result = TypeVar("_Result")
+
+
+async def stoppable(
+    target: ChatAgent | Team, work: Callable[[CancellationToken], Coroutine[Any, Any, _Result]]
+) -> _Result:
+    """Run the target through work(token). After a cancel or an error, nothing of it runs on."""
+    token = _Token()
+    run = asyncio.create_task(work(token))
+    try:
+        return await asyncio.shield(run)
+    except (Exception, asyncio.CancelledError):
+        if not isinstance(target, Team):  # A team's run has to see its speakers end.
+            run.cancel()
+        await uninterrupted(_stop(target, run, token))
+        raise
+
+
+async def until_cancelled(
+    work: Coroutine[Any, Any, _Result], token: CancellationToken | None
+) -> _Result:
+    """Await the work, and cancel it if the token is cancelled."""
+    task = asyncio.create_task(work)
+    if token:
+        token.link_future(task)
+    return await task
+
+
+async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Await the work. A cancel is raised only after the work has ended."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+
+
+class _Token(CancellationToken):
+    """AutoGen's own token skips the later callbacks if one raises, as McpWorkbench's does."""
+
+    def add_callback(self, callback: Callable[[], Any]) -> None:
+        def call() -> None:
+            with suppress(Exception):
+                callback()
+
+        super().add_callback(call)
+
+    def link_future(self, future: asyncio.Future[Any]) -> asyncio.Future[Any]:
+        self.add_callback(lambda: future.cancel())  # Looked up late: it may be a coroutine.
+        return future
+
+
+async def _stop(target: ChatAgent | Team, run: asyncio.Task[Any], token: CancellationToken) -> None:
+    def is_no_cancel(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+    logger = logging.getLogger("autogen_core")  # It would log each cancel as an error.
+    logger.addFilter(is_no_cancel)
+    try:
+        token.cancel()
+        stopped = {run}
+        while True:  # A message that was on its way can still start a speaker.
+            for each in asyncio.all_tasks() - stopped:
+                if _works_for(each, token):
+                    each.cancel()
+                    stopped.add(each)
+            if all(each.done() for each in stopped):
+                break
+            await asyncio.wait(stopped, timeout=0.01)
+        for team in everyone(target):
+            await forget_the_run(team)
+    finally:
+        logger.removeFilter(is_no_cancel)
+
+
+async def forget_the_run(team: Any) -> None:
+    """What a run that was cut short leaves behind would hang the team's next one."""
+    if not isinstance(team, BaseGroupChat) or not team._initialized or team._is_running:
+        return
+    if team._embedded_runtime:
+        runtime: Any = team._runtime
+        await asyncio.gather(*runtime._background_tasks, return_exceptions=True)
+        runtime._background_exception = None
+    while not team._output_message_queue.empty():
+        team._output_message_queue.get_nowait()
+    manager = await _manager(team)
+    if manager._active_speakers and manager._termination_condition:
+        await manager._termination_condition.reset()
+    manager._active_speakers.clear()
+
+
+def _works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
+    """AutoGen lists neither its speakers' tasks nor its tools', but each holds the run's token."""
+    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
+    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
+    return token is of_a_speaker or token is names.get("cancellation_token")

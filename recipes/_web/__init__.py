@@ -1,0 +1,1 @@
+"""What a request to the web service does, what a client may see, and the command."""

@@ -1,0 +1,70 @@
+"""What the service refuses or warns of at its start. It reads AutoGen's private attributes."""
+
+import warnings
+from typing import Any
+
+from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
+from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat, GraphFlow, Swarm
+
+from state_persistence import _BUILD_IT, StateError
+
+from .._approvals.checks import check_places, checked_tools
+from .._shared.speakers import everyone
+
+_READS_THE_TERMINAL = (input, UserProxyAgent("default").input_func)
+
+
+async def check_build(one: ChatAgent | Team, other: ChatAgent | Team) -> None:
+    """It takes two results of build()."""
+    check_servable(one)
+    check_places(one)
+    await checked_tools(one)
+    _check_unshared(one, other)
+    _warn_of_inner_swarms(one)
+
+
+def check_servable(target: ChatAgent | Team) -> None:
+    """Refuse what would keep a request waiting forever."""
+    for each in everyone(target):
+        if isinstance(each, UserProxyAgent) and each.input_func in _READS_THE_TERMINAL:
+            raise StateError(
+                f"{each.name} is a UserProxyAgent that would read the server's terminal. "
+                "Remove it. The person speaks through requests, and a Swarm can hand off to them."
+            )
+        needs_an_end = isinstance(each, BaseGroupChat) and not isinstance(each, GraphFlow)
+        if needs_an_end and each._max_turns is None and each._termination_condition is None:
+            cure = "Give it max_turns or a termination condition."
+            raise StateError(f"{each.name} would never stop. {cure}")
+
+
+def _check_unshared(one: ChatAgent | Team, other: ChatAgent | Team) -> None:
+    """A server has many conversations, so look into every tool."""
+    for ours, theirs in zip(everyone(one), everyone(other), strict=False):
+        if _share(ours, theirs, "_model_context"):
+            raise StateError(f"every session would share {ours.name}'s model context. {_BUILD_IT}")
+        if _share(ours, theirs, "_termination_condition"):
+            doubt = f"Every session shares {ours.name}'s termination condition, and can trigger it."
+            warnings.warn(f"{doubt} Make it inside build().", stacklevel=1)
+
+
+def _share(one: object, other: object, attribute: str) -> bool:
+    value = getattr(one, attribute, None)
+    return value is not None and value is getattr(other, attribute, None)
+
+
+def _warn_of_inner_swarms(target: ChatAgent | Team) -> None:
+    # A society resets its team after each turn, so a swarm in there is never stuck.
+    _, *within = everyone(target, lambda each: not isinstance(each, SocietyOfMindAgent))
+    for swarm in within:
+        if isinstance(swarm, Swarm) and (outsiders := _outsiders(swarm)):
+            warnings.warn(
+                f"The swarm {swarm.name} is within another team or agent, and can hand off to "
+                f"{min(outsiders)}. After that, each of its turns fails. Serve it as the top team.",
+                stacklevel=1,
+            )
+
+
+def _outsiders(swarm: Any) -> set[str]:
+    handoffs = [h for each in swarm._participants for h in getattr(each, "_handoffs", {}).values()]
+    return {handoff.target for handoff in handoffs} - set(swarm._participant_names)

@@ -1,0 +1,95 @@
+"""Keep API keys out of the web service's log, answers and rows. An error can quote a key."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from state_persistence import _explain
+
+from .._shared.speakers import everyone
+
+_KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the request that is running.
+_LOGGERS = (
+    "autogen_core",
+    "autogen_core.events",
+    "autogen_agentchat",
+    "autogen_agentchat.events",
+    "autogen_ext.tools.mcp._actor",
+    "asyncio",  # It logs the error of a task that nobody awaited.
+)
+_NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE)
+
+
+def hide_keys(target: Any) -> None:
+    """From here on in this task, know the target's keys, and drop each log line that holds one."""
+    own = [key for each in everyone(target) for key in _keys_of(each) if isinstance(key, str)]
+    _KEYS.set(_longest_first(own + _environments_keys()))
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_holds_no_key)
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
+    keys = _longest_first(_KEYS.get([]) + _environments_keys())
+    logging.error("%s failed: %s", what, _explain(cause, keys))
+
+
+def error_without_keys(text: str) -> str:
+    """A short value may be a dummy, and one such as customer_id is a word, so those stay."""
+    for key in _known_keys():
+        if len(key) >= 8 and not re.fullmatch("[a-z_]+", key):
+            text = text.replace(key, "[key]")
+    return text
+
+
+def words_without_keys(text: str) -> str:
+    """In what is no error, only what cannot be anything else counts as a key."""
+    for key in _known_keys():
+        if len(key) >= 16 and key in text and re.search("[0-9]", key):
+            text = text.replace(key, "[key]")
+    return text
+
+
+def clients_within(model: Any) -> Iterator[Any]:
+    """The model client, and each one that it wraps, as a ChatCompletionCache does."""
+    yield model
+    if inner := getattr(model, "__dict__", {}).get("client"):
+        yield from clients_within(inner)
+
+
+def _known_keys() -> list[str]:
+    keys = _KEYS.get(None)
+    return _longest_first(_environments_keys()) if keys is None else keys
+
+
+def _longest_first(keys: list[str]) -> list[str]:
+    """One key can be a part of another."""
+    return sorted({key for key in keys if len(key) > 3}, key=len, reverse=True)
+
+
+def _environments_keys() -> list[str]:
+    return [os.environ[name].strip() for name in os.environ if name.endswith(("_KEY", "_TOKEN"))]
+
+
+def _keys_of(agent: Any) -> Iterator[object]:
+    """build() may have given a key directly to a model or an MCP server."""
+    summarizer = getattr(getattr(agent, "_model_context", None), "_summarizer", None)
+    for model in (getattr(agent, "_model_client", None), summarizer):
+        for client in clients_within(model):
+            yield getattr(getattr(client, "_client", None), "api_key", None)
+    for workbench in getattr(agent, "_workbench", []):
+        server = getattr(workbench, "server_params", None)
+        settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
+        for name, value in settings.items():
+            if _NAME_OF_A_KEY.fullmatch(name):
+                yield str(value).rpartition(" ")[2]  # Without a word such as Bearer.
+
+
+def _holds_no_key(record: logging.LogRecord) -> bool:
+    if not (keys := _KEYS.get([])):
+        return True
+    line = logging.Formatter().format(record)
+    return not any(key in line for key in keys)

@@ -1,0 +1,188 @@
+"""The FastAPI app."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+import fastapi
+from fastapi import Body, Depends, FastAPI, Header, Query, params
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.routing import Route
+
+from state_persistence import StateError
+
+from .._database.chats import ids_of, waiting_chats
+from .._database.engines import OUTAGES
+from .errors import Refusal, as_refusal
+from .requests import Decision, Request
+from .service import Service
+from .streams import AnyTextResponse, Turns
+from .turns import stop_turn
+
+_MAX_BODY_BYTES = 2**20
+_Dependency = Callable[..., Any]
+_Key = Annotated[str | None, Header(alias="Idempotency-Key")]
+_Accept = Annotated[str, Header()]
+
+
+def make_app(
+    service: Service,
+    dependencies: Sequence[params.Depends] = (),
+    user: _Dependency | None = None,
+    approvers: Sequence[params.Depends] = (),
+) -> FastAPI:
+    turns = Turns(service)
+
+    @asynccontextmanager
+    async def lifespan(_app: object) -> AsyncIterator[None]:
+        if user is None:  # Else build() needs a real user's name, so the first request checks it.
+            await service.check_at_the_start()
+        await service.engine()
+        try:
+            yield
+        finally:
+            await turns.finish()
+            await service.close()
+
+    app = FastAPI(
+        lifespan=lifespan,
+        dependencies=dependencies,
+        default_response_class=AnyTextResponse,
+        # Its spans would hold each path, and so a session's id, which can be a password.
+        telemetry={"tracing": False, "operation_spans": False, "logs": False},
+    )
+    app.state.turns = turns
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=_MAX_BODY_BYTES)
+    app.add_exception_handler(RequestValidationError, _answer_a_bad_request)
+    for kind in (StateError, *OUTAGES):
+        app.add_exception_handler(kind, _answer_an_error)
+    _guard_the_docs(app)
+
+    owner = _nobody if user is None else _checked(user)
+    _add_sessions(app, turns, owner)
+    if service.waits:
+        decider = _named_in_the_query if user and approvers else owner
+        _add_approvals(app, turns, owner, decider, approvers)
+    if user:
+        _add_lists(app, service, owner, approvers)
+    return app
+
+
+def _add_sessions(app: FastAPI, turns: Turns, owner: _Dependency) -> None:
+    service = turns.service
+
+    @app.post("/sessions", status_code=201)
+    async def create_session(name: Annotated[Any, Depends(owner)]) -> Any:
+        return {"id": await service.create(name)}
+
+    @app.post("/sessions/{id}/messages")
+    async def take_turn(
+        id: str,
+        name: Annotated[Any, Depends(owner)],
+        content: Annotated[str, Body(embed=True, pattern=r"\S")],
+        key: _Key = None,
+        accept: _Accept = "",
+    ) -> Any:
+        return await turns.respond(await service.chat(id, name), Request(key, content), accept)
+
+    @app.get("/sessions/{id}")
+    async def read_session(id: str, name: Annotated[Any, Depends(owner)]) -> Any:
+        # As a response, since FastAPI would first walk through each of the messages.
+        return AnyTextResponse(await service.read(await service.chat(id, name)))
+
+    @app.delete("/sessions/{id}", status_code=204)
+    async def delete_session(id: str, name: Annotated[Any, Depends(owner)]) -> None:
+        await service.delete(await service.chat(id, name))
+
+
+def _add_approvals(
+    app: FastAPI,
+    turns: Turns,
+    owner: _Dependency,
+    decider: _Dependency,
+    approvers: Sequence[params.Depends],
+) -> None:
+    service = turns.service
+
+    @app.post("/sessions/{id}/decisions", dependencies=approvers)
+    async def decide(
+        id: str,
+        name: Annotated[Any, Depends(decider)],
+        decisions: Annotated[list[Decision], Body(embed=True, min_length=1)],
+        key: _Key = None,
+        accept: _Accept = "",
+    ) -> Any:
+        request = Request(key, decisions=decisions)
+        return await turns.respond(await service.chat(id, name), request, accept)
+
+    @app.post("/sessions/{id}/stop", status_code=204)
+    async def stop(id: str, name: Annotated[Any, Depends(owner)]) -> None:
+        await stop_turn(service, await service.chat(id, name))
+
+
+def _add_lists(
+    app: FastAPI, service: Service, owner: _Dependency, approvers: Sequence[params.Depends]
+) -> None:
+    @app.get("/sessions")
+    async def list_sessions(name: Annotated[Any, Depends(owner)]) -> Any:
+        return AnyTextResponse({"sessions": await ids_of(await service.engine(), name)})
+
+    if approvers:
+
+        @app.get("/pending", dependencies=approvers)
+        async def list_pending() -> Any:
+            return AnyTextResponse({"sessions": await waiting_chats(await service.engine())})
+
+
+def _guard_the_docs(app: FastAPI) -> None:
+    """FastAPI adds them as plain routes, which pass by the app's dependencies."""
+    for route in list(app.router.routes):
+        assert isinstance(route, Route)
+        app.router.routes.remove(route)
+        app.add_api_route(
+            route.path, route.endpoint, methods=["GET", "HEAD"], include_in_schema=False
+        )
+
+
+# ---- Whose session it is ----
+
+
+async def _nobody() -> None:
+    return None
+
+
+def _checked(user: _Dependency) -> _Dependency:
+    async def owner(name: Annotated[Any, Depends(user)]) -> str:
+        if not (isinstance(name, str) and name):  # All such people would share one account.
+            logging.error("The user dependency must return a name as a string that is not empty.")
+            raise Refusal(500, "The login gave no user's name.")
+        return name
+
+    return owner
+
+
+async def _named_in_the_query(user: Annotated[str, Query(min_length=1)]) -> str:
+    return user
+
+
+# ---- Errors ----
+
+
+async def _answer_an_error(request: fastapi.Request, error: Exception) -> JSONResponse:
+    refusal = as_refusal(error)
+    return JSONResponse({"detail": refusal.detail}, refusal.status_code)
+
+
+async def _answer_a_bad_request(request: fastapi.Request, error: Any) -> JSONResponse:
+    """FastAPI's own answer echoes the input, and fails on one that JSON cannot carry."""
+    place, *names = error.errors()[0]["loc"]
+    if place != "body":
+        detail = f"The {place} value {'.'.join(map(str, names))} is missing or wrong."
+    elif request.url.path.endswith("/decisions"):
+        detail = 'Send JSON with some decisions: {"decisions": [{"id": "...", "approve": true}]}.'
+    else:
+        detail = 'Send JSON with some text: {"content": "Hello"}.'
+    return JSONResponse({"detail": detail}, 422)

@@ -1,0 +1,192 @@
+"""A turn of the web service: wait, load, run, save. And the request that stops one."""
+
+import asyncio
+from contextlib import nullcontext
+from typing import Any
+
+from autogen_agentchat import messages as chat
+from autogen_agentchat.base import TaskResult
+from autogen_agentchat.teams import BaseGroupChat, Swarm
+from autogen_core import CancellationToken
+from autogen_core.models import FunctionExecutionResult
+
+from state_persistence import StateError, _check_reply, _manager, snapshot
+
+from .._approvals.decisions import abandon_turn, deny_call, waiting_call
+from .._approvals.steps import pending_if_unfinished, unfinished_agents
+from .._approvals.teams import WAITING
+from .._approvals.turns import take_turn
+from .._database.chats import Chat, Json, Row
+from .._database.holds import Hold, holding, stop_holder
+from .._database.tables import OPEN_KEY
+from .._database.writes import Served, Writer, close_open_keys
+from .._shared.stopping import until_cancelled
+from .errors import PARTLY_STORED, Refusal, as_refusal, refusing
+from .keys import error_without_keys, log_failure, words_without_keys
+from .old_rows import messages_in_the_state
+from .requests import Request
+from .service import Service, Target, found, with_pending
+from .view import Emit, Speaker, handoff_names, watch
+
+
+async def answer(service: Service, chat: Chat, request: Request, emit: Emit) -> Json:
+    """Wait for the chat's turn, and take it."""
+    stop = CancellationToken()
+    try:
+        async with holding(chat, stop.cancel) if service.waits else nullcontext() as hold:
+            row = await found(chat, with_state=True, key=request.key)
+            if (known := request.answer_without_a_turn(row)) is not None:
+                return known
+            try:
+                return await _Turn(Writer(chat, row, hold), request, emit).take(service, row, stop)
+            except _StoppedError:
+                await _give_up(service, chat, await found(chat, with_state=True), hold)
+                raise
+    except Refusal as refusal:
+        if refusal.status_code not in (409, 502):
+            raise
+        # The chat may have been deleted, or another try with the same key may have been stored.
+        if (known := request.earlier_reply(await found(chat, key=request.key))) is None:
+            raise
+        return known
+
+
+async def stop_turn(service: Service, chat: Chat) -> None:
+    """End the turn that runs or is unfinished now, and never a later one."""
+    row = await found(chat)
+    ours = {row.holder, row.saved_by} - {None}
+    if row.holder:
+        await stop_holder(chat, row.holder)
+    if (await found(chat)).saved_by in ours:
+        async with holding(chat) as hold:
+            if (row := await found(chat, with_state=True)).saved_by in ours:
+                await _give_up(service, chat, row, hold)
+
+
+async def _give_up(service: Service, chat: Chat, row: Row, hold: Hold | None) -> None:
+    """Abandon the row's unfinished turn, if it has one."""
+    if row.pending is None:
+        return
+    if service.has_approvers and any(call["may_have_run"] for call in row.pending):
+        return await close_open_keys(chat)  # Only they can tell what became of that call.
+    async with service.built(chat, row.state) as target:
+        earlier = [] if row.is_recorded else await messages_in_the_state(target)
+        await abandon_turn(target)
+        served = Served(earlier, gives_up=True)
+        await Writer(chat, row, hold).save(await snapshot(target), None, served)
+
+
+class _StoppedError(Refusal):
+    pass
+
+
+class _Turn:
+    target: Target
+
+    def __init__(self, writer: Writer, request: Request, emit: Emit) -> None:
+        self.writer, self.request, self.emit = writer, request, emit
+        self.unsaved: list[Json] = []  # The public messages that the record lacks.
+        self.reply = ""
+
+    async def take(self, service: Service, row: Row, stop: CancellationToken) -> Json:
+        async with service.built(self.writer.chat, row.state, self._save_within) as self.target:
+            if not row.is_recorded:
+                self.unsaved = await messages_in_the_state(self.target)
+            is_a_retry = row.reply == OPEN_KEY  # Then the state has its message or its decisions.
+            task = None if is_a_retry else await self._begin()
+            try:
+                await self._run(task, stop)
+                state = await snapshot(self.target)
+            except StateError as error:
+                raise as_refusal(error, self.writer.revision != row.revision) from None
+            await self._save(state, Served(key=self.request.stored_key(), reply=self.reply))
+            return with_pending({"reply": self.reply}, pending_if_unfinished(self.target))
+
+    async def _begin(self) -> chat.BaseChatMessage | None:
+        """Apply the request to the target, and return the task, if it is a message."""
+        target, message = self.target, self.request.message
+        self.request.check_fits(pending_if_unfinished(target) or [])
+        for decision in self.request.decisions:
+            if decision.approve:
+                waiting_call(target, decision.id).approve()
+            else:
+                deny_call(waiting_call(target, decision.id), decision.reason or "")
+        if message is None:
+            return None
+        if unfinished_agents(target) or self.writer.is_unfinished:
+            await abandon_turn(target)
+            await self._save(await snapshot(target), Served(gives_up=True), is_last=False)
+        self.unsaved.append({"source": "user", "content": message})
+        return await _task(target, message)
+
+    async def _run(self, task: chat.BaseChatMessage | None, stop: CancellationToken) -> None:
+        try:
+            result = await until_cancelled(self._watch_a_run(task), stop)
+            _check_has_an_outcome(result, goes_on=task is None, has_words=bool(self.reply))
+        except asyncio.CancelledError:
+            if not stop.is_cancelled():
+                raise
+            raise _StoppedError(409, "The turn was stopped.") from None
+        except (Refusal, StateError):  # Of a save or a check, and not of the model.
+            raise
+        except Exception as error:
+            log_failure("The model call", error)
+            outcome = PARTLY_STORED if self.writer.is_unfinished else "Nothing was stored."
+            raise Refusal(502, f"The model call failed. {outcome}") from None
+
+    async def _watch_a_run(self, task: chat.BaseChatMessage | None) -> TaskResult:
+        target, agents = self.target, handoff_names(self.target)
+        lone = None if isinstance(target, BaseGroupChat) else Speaker(target, self._show, agents)
+        if isinstance(target, BaseGroupChat):
+            await watch(target, self._show, agents)
+
+        async def read(item: Any) -> None:
+            if lone:
+                lone.hear(item)
+
+        result = await take_turn(target, task, read, _censored, output_task_messages=False)
+        if lone and result.stop_reason != WAITING:  # Its Response is its last message.
+            for message in result.messages[-1:]:
+                if isinstance(message, chat.BaseChatMessage):
+                    lone.answer(message)
+        return result
+
+    def _show(self, name: str, data: Json) -> None:
+        if name == "message":
+            self.reply = data["content"]
+            self.reply.encode()  # Raises for half an emoji, which no later request could carry.
+            self.unsaved.append(data)
+        self.emit(name, data)
+
+    async def _save_within(self, state: bytes) -> None:
+        with refusing():
+            await self._save(state, Served(key=self.request.stored_key()), is_last=False)
+
+    async def _save(self, state: bytes, served: Served, is_last: bool = True) -> None:
+        served.messages = self.unsaved
+        await self.writer.save(state, pending_if_unfinished(self.target), served, is_last=is_last)
+        self.unsaved = []
+
+
+async def _task(target: Target, content: str) -> chat.BaseChatMessage:
+    """A swarm that has handed off to the person needs the answer as a handoff back."""
+    if isinstance(target, Swarm):
+        thread = reversed((await _manager(target))._message_thread)
+        last = next((each for each in thread if isinstance(each, chat.HandoffMessage)), None)
+        if last and last.target not in target._participant_names:
+            return chat.HandoffMessage(source="user", target=last.source, content=content)
+    return chat.TextMessage(source="user", content=content)
+
+
+def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
+    """A guarded tool's result has to be stored, so it is mended where another would fail a turn."""
+    without_keys = error_without_keys if result.is_error else words_without_keys
+    content = without_keys(result.content).encode(errors="replace").decode()
+    return result.model_copy(update={"content": content})
+
+
+def _check_has_an_outcome(result: TaskResult, goes_on: bool, has_words: bool) -> None:
+    """An empty reply fails the turn, but only if there is nothing else to lose."""
+    ran_a_tool = any(isinstance(each, chat.ToolCallRequestEvent) for each in result.messages)
+    if result.messages and not (goes_on or has_words or ran_a_tool):
+        _check_reply(result.messages)

@@ -1,0 +1,105 @@
+"""A tool that waits for a person's approval, and never runs twice by itself.
+
+async with session(build, path) as clerk:
+    await run(clerk, "Refund A17.")  # It pauses at the call, and the block saves it.
+async with session(build, path) as clerk:  # Days later, in another process.
+    for call in pending(clerk):
+        approve(clerk, call.id)
+    await run(clerk)
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from autogen_agentchat.base import ChatAgent, TaskResult, Team
+from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage
+from autogen_core import CancellationToken
+
+from . import full_state
+from ._approvals.agent import PausingAgent
+from ._approvals.decisions import abandon_turn, deny_call, waiting_call
+from ._approvals.steps import Pending as Pending
+from ._approvals.steps import pausing_agents, pending_calls, unfinished_agents
+from ._approvals.teams import WAITING as WAITING
+from ._approvals.turns import take_turn
+from ._shared.stopping import stoppable, until_cancelled
+
+_Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
+
+
+class AssistantAgent(PausingAgent, full_state.AssistantAgent):
+    """full_state's class, which also takes needs_approval={name: rule} and runs_once=[name]."""
+
+
+async def run(
+    target: ChatAgent | Team,
+    task: _Task = None,
+    *,
+    cancellation_token: CancellationToken | None = None,
+    **options: Any,
+) -> TaskResult:
+    """target.run(), which can pause and stop. With no task, it goes on with an unfinished turn."""
+
+    async def ignore(item: object) -> None:
+        pass
+
+    async def run_plainly(token: CancellationToken) -> TaskResult:
+        return await target.run(task=task, cancellation_token=token, **options)
+
+    if pausing_agents(target):
+        return await until_cancelled(take_turn(target, task, ignore, **options), cancellation_token)
+    return await until_cancelled(stoppable(target, run_plainly), cancellation_token)
+
+
+async def run_stream(
+    target: ChatAgent | Team,
+    task: _Task = None,
+    *,
+    cancellation_token: CancellationToken | None = None,
+    **options: Any,
+) -> AsyncGenerator[BaseAgentEvent | BaseChatMessage | TaskResult, None]:
+    """The same for target.run_stream(). To close the stream early stops the run."""
+    items: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def hand_over(item: object) -> None:
+        items.put_nowait(item)
+        if not isinstance(target, Team):  # As in AutoGen, only a lone agent waits for its reader.
+            await items.join()
+
+    work = take_turn(target, task, hand_over, **options)
+    turn = asyncio.create_task(until_cancelled(work, cancellation_token))
+    turn.add_done_callback(items.put_nowait)
+    try:
+        while (item := await items.get()) is not turn:
+            yield item
+            items.task_done()
+    finally:
+        turn.cancel()
+        await asyncio.gather(turn, return_exceptions=True)
+    yield turn.result()
+
+
+def pending(target: ChatAgent | Team) -> list[Pending]:
+    """The calls that wait for a decision."""
+    return pending_calls(target)
+
+
+def approve(target: ChatAgent | Team, id: str) -> None:
+    """Let the call run, at the next run(target)."""
+    waiting_call(target, id).approve()
+
+
+def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
+    """Give the call an error as its result. The model reads the reason."""
+    deny_call(waiting_call(target, id), reason)
+
+
+def is_unfinished(target: ChatAgent | Team) -> bool:
+    """Whether a turn has paused or was cut short. Then the target takes no new task."""
+    return bool(unfinished_agents(target))
+
+
+async def abandon(target: ChatAgent | Team) -> None:
+    """End an unfinished turn with no model call. Each open call gets a result that says why."""
+    await abandon_turn(target)

@@ -1,0 +1,67 @@
+"""The web service within the test's own process, and agents that follow a script."""
+
+from contextlib import asynccontextmanager
+
+import httpx
+from autogen_core import FunctionCall
+from stateful import full_agent
+from support import FakeModel, result
+
+from recipes.web_service import create_service, open_database
+
+
+class Script(FakeModel):
+    """Gives its replies in turn, each text as one chunk. A pair is a thought and a tool's name."""
+
+    def __init__(self, *replies):
+        super().__init__()
+        self.replies = iter(replies)
+
+    async def create(self, messages, **options):
+        if isinstance(reply := next(self.replies), str):
+            return result(reply)
+        thought, *tools = reply
+        arguments = '{"task": "Secret task.", "city": "Oslo"}'
+        return result([FunctionCall(tool, arguments, tool) for tool in tools], thought)
+
+    async def create_stream(self, messages, **options):
+        reply = await self.create(messages)
+        if isinstance(reply.content, str):
+            yield reply.content
+        yield reply
+
+
+def speaker(name, *replies, **options):
+    return full_agent(name, Script(*replies), model_client_stream=True, **options)
+
+
+@asynccontextmanager
+async def serving(build, engine=None, **options):
+    own = None if engine else await open_database("sqlite:///:memory:")
+    app = create_service(build, engine or own, **options)
+    try:
+        async with app.router.lifespan_context(app), client_of(app) as client:
+            yield client
+    finally:
+        if own:
+            await own.dispose()
+
+
+def client_of(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+
+async def new(client):
+    return f"/sessions/{(await client.post('/sessions')).json()['id']}"
+
+
+async def say(client, chat, text="Hi.", **headers):
+    return await client.post(f"{chat}/messages", json={"content": text}, headers=headers)
+
+
+def lines(rows):
+    return [f"{row['source']}: {row['content']}" for row in rows]
+
+
+async def listed(client, chat):
+    return lines((await client.get(chat)).json()["messages"])
