@@ -26,7 +26,8 @@ from state_persistence import save
 
 PAGES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
 # The examples of the other pages need the web extra, so tests/web/test_service_docs.py runs them.
-MANUAL = blocks(*(page for page in PAGES if not re.search("database|web_service|streaming", page)))
+ELSEWHERE = "database|web_service|streaming|tool_servers"
+MANUAL = blocks(*(page for page in PAGES if not re.search(ELSEWHERE, page)))
 [MOVING] = [block for block in MANUAL if "agent_framework" in block]
 
 

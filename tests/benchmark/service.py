@@ -43,7 +43,7 @@ class SlowModel(ModelServer):
 
 @contextmanager
 def workers(count, build, url, server):
-    command = ["-m", "recipes.web_service", "--build", f"service:{build}", "--port", 0]
+    command = ["-m", "recipes.web_service", "--build", build, "--port", 0]
     env = {"DATABASE_URL": url, "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "not-needed"}
     processes = [Process(*command, **env) for _ in range(count)]
     try:
@@ -90,9 +90,9 @@ def measure(build, url, with_a_key, server, sessions=100, rounds=5):
 def rows(folder, **options):
     def on(database, url):
         for name, build, with_a_key in [
-            ("Agent", "lone", False),
-            ("Agent, with keys", "lone", True),
-            ("Swarm of two", "swarm", False),
+            ("Agent", "service:lone", False),
+            ("Agent, with keys", "service:lone", True),
+            ("Swarm of two", "service:swarm", False),
         ]:
             alone, together, wait = measure(build, url, with_a_key, server, **options)
             figures = (alone, together, together / alone, wait)
