@@ -78,10 +78,12 @@ async def execute(
     engine: AsyncEngine, statement: sql.Executable, values: Mapping[str, Any] | None = None
 ) -> Any:
     """One statement with no transaction around it, so that a frozen worker keeps no lock."""
+    if statement.is_select and not is_postgresql(engine):  # To set a level would only cost time.
+        async with connect(engine) as connection:
+            return await connection.execute(statement, values)
     while True:
         try:
-            writing = nullcontext() if statement.is_select else _writing(engine)
-            async with writing, connect(engine, "AUTOCOMMIT") as connection:
+            async with _writing(engine), connect(engine, "AUTOCOMMIT") as connection:
                 result = await connection.execute(statement, values, execution_options=COUNTED)
                 await connection.commit()  # The engine's own events may have sent a BEGIN.
                 return result
@@ -109,15 +111,15 @@ def _writing(engine: AsyncEngine) -> AbstractAsyncContextManager[object]:
 
 
 @asynccontextmanager
-async def connect(engine: AsyncEngine, level: str) -> AsyncIterator[AsyncConnection]:
-    """A connection at our isolation level, on which each outage is one of OUTAGES."""
+async def connect(engine: AsyncEngine, level: str | None = None) -> AsyncIterator[AsyncConnection]:
+    """A connection at this isolation level, on which each outage is one of OUTAGES."""
     if not sql.event.contains(engine.sync_engine, "handle_error", _reconnect_if_read_only):
         sql.event.listen(engine.sync_engine, "handle_error", _reconnect_if_read_only)
     connection = None
     try:
         async with AsyncExitStack() as stack:
             connection = await stack.enter_async_context(engine.connect())
-            yield await connection.execution_options(isolation_level=level)
+            yield await connection.execution_options(isolation_level=level) if level else connection
     except OUTAGES:
         raise
     except Exception as error:  # asyncpg raises errors of its own, and of the operating system.

@@ -23,11 +23,11 @@ async def expire(engine: AsyncEngine, idle_seconds: float) -> int:
     # Once, so that no chat grows old while this runs.
     cutoff = float((await execute(engine, sql.select(now(engine)))).scalar_one()) - idle_seconds
 
-    has_a_time = sql.exists().where(is_current(CHATS)).correlate(SESSIONS)
-    async for keys in _batches(engine, SESSIONS, ~has_a_time):
+    used = sql.select(CHATS.c.used).where(is_current(CHATS)).correlate(SESSIONS).scalar_subquery()
+    async for keys in _batches(engine, SESSIONS, used.is_(None)):
         await execute(engine, _stamp(engine, keys))
 
-    deleted, is_idle = 0, has_a_time.where(CHATS.c.used < cutoff)
+    deleted, is_idle = 0, used < cutoff
     async for keys in _batches(engine, SESSIONS, is_idle):
         deleted += await _delete(engine, keys, is_idle, cutoff)
 

@@ -107,7 +107,7 @@ class _Keeper:
             queued = asyncio.run_coroutine_threadsafe(
                 execute(self.engine, statement), holds[0].loop
             )
-            return await asyncio.wait_for(asyncio.wrap_future(queued), RENEW_SECONDS)
+            return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
 
     async def close(self) -> None:
         if self.own:

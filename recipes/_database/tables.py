@@ -86,7 +86,7 @@ async def make_tables(engine: AsyncEngine) -> None:
     """Make those that are missing. It asks the database only once for each engine."""
     if engine.sync_engine in _HAVE_TABLES:
         return
-    async with connect(engine, "AUTOCOMMIT") as connection:
+    async with connect(engine) as connection:
         missing = await connection.run_sync(_missing_tables)
     for table in missing:
         async with transaction(engine, _IDLE_SECONDS) as connection:

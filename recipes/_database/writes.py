@@ -139,7 +139,9 @@ async def close_open_keys(chat: Chat) -> None:
 
 
 def is_left_behind(table: sql.Table) -> sql.ColumnElement[bool]:
-    return ~sql.exists().where(SESSIONS.c.id_hash == table.c.id_hash).correlate(table)
+    """Not EXISTS, for which PostgreSQL may read all sessions, and for each batch of an expiry."""
+    session = sql.select(SESSIONS.c.id_hash).where(SESSIONS.c.id_hash == table.c.id_hash)
+    return session.correlate(table).scalar_subquery().is_(None)
 
 
 async def _commit(

@@ -21,6 +21,7 @@ DESK_PAGE = "docs/recipes/web_service_users.md"
 REFUNDS, WITH_A_LOGIN = blocks(PAGE)
 DESK, MOUNTED = blocks(DESK_PAGE)
 TOKENS = dict(re.findall(r"(\w+_TOKEN)=(\S+)", blocks(DESK_PAGE, language="sh")[0]))
+UVICORN = ("-c", "import uvicorn; uvicorn.main()")
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
@@ -93,7 +94,7 @@ def test_the_first_example_waits_through_a_kill_and_refunds_once_on_another_work
 def test_the_support_desk_keeps_its_users_apart_and_its_refunds_for_staff(database, launch, server):
     Path("support_desk.py").write_text(DESK)
     server.answer = hasty
-    command = ("-m", "uvicorn", "support_desk:app", "--no-access-log")
+    command = (*UVICORN, "support_desk:app", "--no-access-log")
     [worker] = launch(database, 1, command, **TOKENS)
     lines = blocks(DESK_PAGE, language="sh")[1].replace("8000", str(worker.base_url.port))
     paused, decided, listed = answers(shell(lines))
@@ -114,7 +115,7 @@ def test_the_support_desk_keeps_its_users_apart_and_its_refunds_for_staff(databa
 def test_the_mounted_desk_gets_its_start(launch):
     Path("support_desk.py").write_text(DESK)
     Path("outer.py").write_text(MOUNTED)
-    [worker] = launch("", 1, ("-m", "uvicorn", "outer:app"), **TOKENS)
+    [worker] = launch("", 1, (*UVICORN, "outer:app"), **TOKENS)
     assert execute("", "SELECT count(*) FROM agent_sessions") == [(0,)]
     worker.headers["Authorization"] = f"Bearer {TOKENS['ANN_TOKEN']}"
     assert worker.post("/desk/sessions").status_code == 201
