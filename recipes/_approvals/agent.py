@@ -62,8 +62,10 @@ class PausingAgent(AssistantAgent):
                 f"{self.name} has to be able to pause, and AutoGen's run cannot. {cure}"
             )
         if self.step:  # A team hands over the same messages again, and the context has them.
+            self.turn.heard = self.step.heard
             items = self._go_on(self.step, self.turn, cancellation_token)
         else:
+            self.turn.heard = len(messages)
             items = super().on_messages_stream(messages, cancellation_token)
         async with aclosing(items):
             async for item in items:
@@ -192,6 +194,7 @@ def _new_step(events: list[Any], iteration: int, turn: Turn) -> Step:
         calls=[Call(request=request) for request in events[-1].content],
         thought=events[-2].content if has_thought else None,
         iteration=iteration,
+        heard=turn.heard,
         events=turn.dump(events),
         batches=turn.batches,
     )

@@ -30,10 +30,12 @@ async def abandon_turn(target: ChatAgent | Team) -> None:
     check_idle(target)
     for agent in unfinished_agents(target):
         block_of(target)
-        for call in agent.step.with_status("free", "waiting", "approved"):
-            call.refuse(_ABANDONED)
-        results = FunctionExecutionResultMessage(content=agent.step.results())
+        step = agent.step
+        for call in step.calls:  # A handoff has its result early, but it happens only at the end.
+            if call.status != "done" or call.request.name in agent._handoffs:
+                call.refuse(_ABANDONED)
+        results = FunctionExecutionResultMessage(content=step.results())
         await agent.model_context.add_message(results)
         agent.step = None
         if isinstance(target, Team):
-            await end_the_turn(target, agent.name)
+            await end_the_turn(target, agent.name, step.heard)

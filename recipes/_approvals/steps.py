@@ -59,6 +59,7 @@ class Step(BaseModel):
     calls: list[Call] = Field(min_length=1)
     thought: str | None
     iteration: NonNegativeInt  # The agent's earlier steps in this turn.
+    heard: NonNegativeInt  # The messages that it was handed for this turn. Its context has them.
     events: list[dict[str, Any]]  # What the agent has said in this turn, and its team has not got.
     batches: list[NonNegativeInt]  # How the run's messages went to the termination condition.
 

@@ -8,7 +8,7 @@ from autogen_agentchat.messages import StopMessage
 from autogen_agentchat.teams import BaseGroupChat, RoundRobinGroupChat, SelectorGroupChat
 from autogen_agentchat.teams._group_chat._events import GroupChatPause
 
-from state_persistence import _manager
+from state_persistence import StateError, _manager
 
 from .._shared.speakers import seats
 from .._shared.stopping import forget_the_run
@@ -99,10 +99,19 @@ def parse(team: Any, dump: dict[str, Any]) -> Any:
     return team._message_factory.create(dump)
 
 
-async def end_the_turn(team: Any, name: str) -> None:
+async def check_unmoved(team: Any) -> None:
+    """Nothing can refuse the team's own run() if it ends before the agent that paused speaks."""
+    for agent in unfinished_agents(team):
+        seat = (await seats(team))[team._participant_names.index(agent.name)]
+        if len(seat._message_buffer) != agent.step.heard:
+            fault = f"{team.name}'s own run() took it further during {agent.name}'s unfinished turn"
+            raise StateError(f"{fault}, so that cannot go on. Abandon it.")
+
+
+async def end_the_turn(team: Any, name: str, heard: int) -> None:
     """After an abandoned turn, the agent that was cut short may answer the next task."""
     place = team._participant_names.index(name)
-    (await seats(team))[place]._message_buffer.clear()  # The agent's context has these.
+    del (await seats(team))[place]._message_buffer[:heard]  # The agent's context has these.
     manager = await _manager(team)
     manager._current_turn = 0
     if isinstance(team, RoundRobinGroupChat):

@@ -32,6 +32,7 @@ class Turn:
     censor: _Censor  # Each tool's result goes through this before it is kept.
     tool_hashes: dict[str, dict[str, str]] = field(default_factory=dict)  # By agent and tool.
     batches: list[int] = field(default_factory=list)
+    heard: int = 0  # By the agent that is speaking.
     mark: bytes | None = None  # The snapshot to go back to after an error.
     error: Exception | None = None  # Of a save. The turn pauses, and run() raises it.
 
@@ -76,6 +77,8 @@ async def take_turn(
     _check(target, task)
     with _claimed(target, Turn(target, censor)) as turn:
         turn.tool_hashes = await checked_tools(target)
+        if isinstance(target, Team):
+            await teams.check_unmoved(target)
         turn.mark = await snapshot(target) if unfinished_agents(target) else None
         try:
             steering = teams.steering(target, turn.batches)

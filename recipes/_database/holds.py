@@ -31,7 +31,7 @@ async def holding(chat: Chat, on_stop: Callable[[], None] | None = None) -> Asyn
     async with _QUEUES.setdefault(place, asyncio.Lock()):
         await make_tables(chat.engine)
         hold = Hold(chat, on_stop)
-        with keeper.keeping(chat.engine, hold.kept):
+        async with keeper.keeping(chat.engine, hold.kept):
             try:
                 await hold.take()
                 yield hold

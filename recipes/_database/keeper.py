@@ -7,8 +7,8 @@ nor for the engine's pool, nor for the default threads, in which host names are 
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Kept:
     holder: str
     on_stop: Callable[[], None] | None
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    # Held while the thread borrows the engine, so that nothing of ours runs on after the block.
+    lending: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_letting_go: bool = False  # A worker that freezes now must lose its hold.
 
 
@@ -36,8 +38,8 @@ _KEPT: dict[sql.Engine, set[Kept]] = {}  # An engine is in here for as long as i
 _LOCK = threading.Lock()
 
 
-@contextmanager
-def keeping(engine: AsyncEngine, hold: Kept) -> Iterator[None]:
+@asynccontextmanager
+async def keeping(engine: AsyncEngine, hold: Kept) -> AsyncIterator[None]:
     with _LOCK:
         if engine.sync_engine not in _KEPT:
             _KEPT[engine.sync_engine] = set()
@@ -49,6 +51,8 @@ def keeping(engine: AsyncEngine, hold: Kept) -> Iterator[None]:
     finally:
         with _LOCK:
             holds.remove(hold)
+        async with hold.lending:
+            pass
 
 
 async def _keep(engine: AsyncEngine) -> None:
@@ -105,9 +109,16 @@ class _Keeper:
             return await asyncio.wait_for(execute(self.own, statement), HOLD_SECONDS / 2)
         except Exception:  # A database in memory, or a full server, has no further connection.
             queued = asyncio.run_coroutine_threadsafe(
-                execute(self.engine, statement), holds[0].loop
+                self._borrow(statement, holds[0]), holds[0].loop
             )
             return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
+
+    async def _borrow(self, statement: sql.Executable, hold: Kept) -> Any:
+        """This runs in the hold's own event loop."""
+        async with hold.lending:
+            if hold not in _KEPT.get(self.engine.sync_engine, ()):
+                raise LookupError("the block has ended")
+            return await execute(self.engine, statement)
 
     async def close(self) -> None:
         if self.own:

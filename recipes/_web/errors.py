@@ -17,7 +17,6 @@ _CONFLICT = (
     "If it has none, read the session first: that turn may be your own earlier try."
 )
 _CHANGED_TOOL = "The tool has changed since it was called, so nothing was decided. Deny the call."
-PARTLY_STORED = "The turn is stored as unfinished. To go on, send the same request with its key."
 
 
 class Refusal(HTTPException):

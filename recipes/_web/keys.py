@@ -47,10 +47,23 @@ def error_without_keys(text: str) -> str:
 
 def words_without_keys(text: str) -> str:
     """In what is no error, only what cannot be anything else counts as a key."""
-    for key in _known_keys():
-        if len(key) >= 16 and key in text and re.search("[0-9]", key):
-            text = text.replace(key, "[key]")
+    for key in _long_keys():
+        text = text.replace(key, "[key]")
     return text
+
+
+def start_of_a_key(text: str) -> str:
+    """The end of the text, if a key begins so. A stream sends a key in several chunks."""
+    return max((overlap(text, key) for key in _long_keys()), key=len, default="")
+
+
+def overlap(text: str, word: str) -> str:
+    """The longest start of the word, short of all of it, in which the text ends."""
+    return next(word[:n] for n in reversed(range(len(word))) if text.endswith(word[:n]))
+
+
+def calls_without_keys(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**call, "arguments": words_without_keys(call["arguments"])} for call in pending]
 
 
 def clients_within(model: Any) -> Iterator[Any]:
@@ -63,6 +76,10 @@ def clients_within(model: Any) -> Iterator[Any]:
 def _known_keys() -> list[str]:
     keys = _KEYS.get(None)
     return _longest_first(_environments_keys()) if keys is None else keys
+
+
+def _long_keys() -> list[str]:
+    return [key for key in _known_keys() if len(key) >= 16 and re.search("[0-9]", key)]
 
 
 def _longest_first(keys: list[str]) -> list[str]:

@@ -58,11 +58,11 @@ class Request:
             return None
         if row.reply == CLOSED_KEY or row.pending is None:
             raise Refusal(409, "This key's turn was stopped or abandoned, and a tool may have run.")
-        return {"reply": "", "pending": row.pending} if row.pending else None
+        return with_pending({"reply": ""}, row.pending) if row.pending else None
 
     def check_fits(self, pending: list[Json]) -> None:
         if self.message is not None and pending:
-            raise Refusal(409, "A tool call waits for a decision. Decide it, or stop the turn.")
+            raise Refusal(409, "A tool call waits for a decision, so no message is taken.")
         ids = {decision.id for decision in self.decisions}
         if len(ids) < len(self.decisions) or not ids <= {call["id"] for call in pending}:
             raise Refusal(409, "One of these ids does not wait, so nothing was decided.")

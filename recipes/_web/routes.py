@@ -18,7 +18,7 @@ from .._database.chats import ids_of, waiting_chats
 from .._database.engines import OUTAGES
 from .errors import Refusal, as_refusal
 from .requests import Decision, Request
-from .service import Service
+from .service import Service, with_pending
 from .streams import AnyTextResponse, Turns
 from .turns import stop_turn
 
@@ -134,7 +134,8 @@ def _add_lists(
 
         @app.get("/pending", dependencies=approvers)
         async def list_pending() -> Any:
-            return AnyTextResponse({"sessions": await waiting_chats(await service.engine())})
+            chats = await waiting_chats(await service.engine())
+            return AnyTextResponse({"sessions": [with_pending(c, c["pending"]) for c in chats]})
 
 
 def _guard_the_docs(app: FastAPI) -> None:

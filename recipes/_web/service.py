@@ -20,7 +20,7 @@ from .._database.writes import Served, Writer, delete
 from .._shared.loading import Load, restore_or_load
 from .checks import check_build, check_servable
 from .errors import Refusal, refusing
-from .keys import error_without_keys, hide_keys, log_failure
+from .keys import calls_without_keys, error_without_keys, hide_keys, log_failure
 from .old_rows import messages_in_the_state
 
 Target = ChatAgent | Team
@@ -157,7 +157,7 @@ async def found(chat: Chat, *, with_state: bool = False, key: str | None = None)
 
 
 def with_pending(answer: Json, pending: list[Json] | None) -> Json:
-    return {**answer, "pending": pending} if pending else answer
+    return {**answer, "pending": calls_without_keys(pending)} if pending else answer
 
 
 async def _leave(entered: AsyncExitStack, error: BaseException | None) -> None:

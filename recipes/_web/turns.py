@@ -21,8 +21,8 @@ from .._database.holds import Hold, holding, stop_holder
 from .._database.tables import OPEN_KEY
 from .._database.writes import Served, Writer, close_open_keys
 from .._shared.stopping import until_cancelled
-from .errors import PARTLY_STORED, Refusal, as_refusal, refusing
-from .keys import error_without_keys, log_failure, words_without_keys
+from .errors import Refusal, as_refusal, refusing
+from .keys import calls_without_keys, error_without_keys, log_failure, words_without_keys
 from .old_rows import messages_in_the_state
 from .requests import Request
 from .service import Service, Target, found, with_pending
@@ -131,8 +131,14 @@ class _Turn:
             raise
         except Exception as error:
             log_failure("The model call", error)
-            outcome = PARTLY_STORED if self.writer.is_unfinished else "Nothing was stored."
-            raise Refusal(502, f"The model call failed. {outcome}") from None
+            raise Refusal(502, f"The model call failed. {self._what_is_stored()}") from None
+
+    def _what_is_stored(self) -> str:
+        if not self.writer.is_unfinished:
+            return "Nothing was stored."
+        if self.request.key is None:
+            return "The turn is stored as unfinished. The next message abandons it."
+        return "The turn is stored as unfinished. To go on, send the same request with its key."
 
     async def _watch_a_run(self, task: chat.BaseChatMessage | None) -> TaskResult:
         target, agents = self.target, handoff_names(self.target)
@@ -164,7 +170,10 @@ class _Turn:
 
     async def _save(self, state: bytes, served: Served, is_last: bool = True) -> None:
         served.messages = self.unsaved
-        await self.writer.save(state, pending_if_unfinished(self.target), served, is_last=is_last)
+        pending = pending_if_unfinished(self.target)
+        await self.writer.save(
+            state, pending and calls_without_keys(pending), served, is_last=is_last
+        )
         self.unsaved = []
 
 

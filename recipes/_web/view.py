@@ -22,7 +22,7 @@ from state_persistence import _manager
 
 from .._approvals.steps import unfinished_agents
 from .._shared.speakers import everyone, seats
-from .keys import clients_within, error_without_keys, words_without_keys
+from .keys import clients_within, error_without_keys, overlap, start_of_a_key, words_without_keys
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
 _OPENS, _CLOSES = "<think>", "</think>"
@@ -81,6 +81,7 @@ class Speaker:
         self.shows_chunks = shows_thoughts(agent)
         self.open_calls = len(unfinished_agents(agent))  # While there is one, sub-agents speak.
         self.reasoning = _Reasoning()
+        self.held = ""  # What may be the start of a key.
 
     def hear(self, item: Any) -> None:
         """Call it for each item of the stream but the Response."""
@@ -101,13 +102,18 @@ class Speaker:
         self.open_calls = 0
         _emit_message(self.emit, message.source, words_of(message, self.agent, self.agents))
 
-    def _end_the_chunks(self) -> None:
-        self._chunk(self.reasoning.rest())
-        self.reasoning = _Reasoning()
-
     def _chunk(self, text: str | None) -> None:
-        if text is not None:
-            self.emit("chunk", {"source": self.name, "content": words_without_keys(text)})
+        if text is None:
+            return
+        words = words_without_keys(self.held + text)
+        self.held = start_of_a_key(words)
+        if words != self.held or not words:
+            self.emit("chunk", {"source": self.name, "content": words.removesuffix(self.held)})
+
+    def _end_the_chunks(self) -> None:
+        if rest := self.held + self.reasoning.rest():
+            self.emit("chunk", {"source": self.name, "content": rest})
+        self.reasoning, self.held = _Reasoning(), ""
 
 
 class _Watched:
@@ -188,9 +194,9 @@ class _Reasoning:
             before, _, text = text.partition(tag)
             shown += "" if self.is_within else before
             self.is_within = not self.is_within
-        self.held = next(tag[:n] for n in reversed(range(len(tag))) if text.endswith(tag[:n]))
+        self.held = overlap(text, tag)
         shown += "" if self.is_within else text.removesuffix(self.held)
         return shown if shown or not (chunk or self.is_within) else None
 
-    def rest(self) -> str | None:
-        return self.held if self.held and not self.is_within else None
+    def rest(self) -> str:
+        return "" if self.is_within else self.held

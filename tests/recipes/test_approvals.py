@@ -270,3 +270,22 @@ async def test_a_stored_unfinished_turn_keeps_opening(desk):
     result = await run(target)
     assert reply(result) == "Did A1. Did B2." and desk.ran == ["A1"]
     assert result.stop_reason == "Maximum number of turns 2 reached."
+
+
+async def test_a_turn_that_the_teams_own_run_has_passed_can_only_be_abandoned(desk):
+    await run(target := team([desk.clerk(), "critic"], desk, max_turns=1), "refund:A1")
+    await target.run(task="Meanwhile.")  # Only the critic speaks.
+    approve(target, pending(target)[0].id)
+    with pytest.raises(StateError, match=r"own run\(\) took it further"):
+        await run(target)
+    await abandon(target)
+    await run(target, "Hi.")
+    heard = ["refund:A1", "Meanwhile.", "Hello.", "Hi."]
+    assert await user_texts(target._participants[0]) == heard and desk.ran == []
+
+
+async def test_a_handoff_beside_an_abandoned_call_does_not_claim_to_have_happened(desk):
+    await run(clerk := desk.clerk(handoffs=["user"]), "refund:A1 transfer_to_user:now")
+    await abandon(clerk)
+    await run(clerk, "Hi.")
+    assert results(desk) == [("This call was not run, because the turn was abandoned.", True)] * 2

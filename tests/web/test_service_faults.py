@@ -10,12 +10,13 @@ import tool_server
 from autogen_agentchat.base import Handoff
 from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
+from desk import Desk
 from fastapi import Depends, FastAPI, HTTPException
 from serving import Script, client_of, listed, new, say, serving, speaker
 from stateful import Basket, full_agent
 from support import agent, posix_only, scripted, team
 from test_service_agents import swarm
-from workers import STREAM, execute
+from workers import STREAM, events, execute
 
 from recipes._web import streams
 from recipes.web_service import create_service, open_database
@@ -84,6 +85,32 @@ async def test_a_key_that_a_tool_returns_is_not_shown(monkeypatch):
     async with serving(lambda: speaker("a", (None, "look"), tools=[look])) as client:
         answer = await say(client, await new(client))
     assert answer.json() == {"reply": "Could not log in with [key]."}
+
+
+@pytest.mark.parametrize("size", [1, 4, 99])
+async def test_a_key_that_the_model_repeats_is_in_no_stream(monkeypatch, size):
+    class Parrot(Script):
+        async def create_stream(self, messages, **options):
+            reply = await self.create(messages)
+            for start in range(0, len(reply.content), size):
+                yield reply.content[start : start + size]
+            yield reply
+
+    def build():
+        return agent("a", Parrot(f"Its sk is {KEY}, or sk-live"), model_client_stream=True)
+
+    monkeypatch.setenv("SHOP_TOKEN", KEY)
+    async with serving(build) as client:
+        *said, _, (_, done) = events((await say(client, await new(client), **STREAM)).text)
+    shown = "".join(data["content"] for _, data in said)
+    assert shown == done["reply"] == "Its sk is [key], or sk-live"
+
+
+async def test_a_key_in_a_pending_call_is_not_shown(monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", KEY)
+    async with serving(Desk().clerk) as client:
+        [call] = (await say(client, await new(client), f"refund:{KEY}")).json()["pending"]
+    assert call["arguments"] == '{"order": "[key]"}'
 
 
 async def test_a_value_that_is_a_plain_word_never_fails_a_turn(monkeypatch):
