@@ -328,7 +328,7 @@ class _Loan:
 _LAST_BLOCKS: dict[int, _Block] = {}
 _LAST_TOOLS: dict[int, list[Any]] = {}
 _LOANS: dict[int, _Loan] = {}
-_BLOCKS_LOCK = threading.Lock()
+_BLOCKS_LOCK = threading.RLock()  # A garbage collection within it can end a block.
 
 
 @asynccontextmanager
@@ -400,7 +400,7 @@ def _forget_loans() -> None:
         for key, loan in list(_LOANS.items()):
             is_over = loan.block.target is None
             if is_over and (sys.getrefcount(loan.items) == 2 or loan.items == loan.defaults):
-                del _LOANS[key]
+                _LOANS.pop(key, None)
 
 
 def _remember(notes: dict[int, Any], about: object, note: object) -> None:

@@ -178,6 +178,8 @@ async def test_the_mark_keeps_no_object_alive_and_passes_to_no_new_one():
             context = weakref.ref((await talked(target)).model_context)
         del target
         gc.collect(0 if number else 2)
+    for _ in range(3):  # The event loop has yet to close a generator that AutoGen left open.
+        await asyncio.sleep(0)
     gc.collect()
     assert context() is None
 

@@ -148,7 +148,8 @@ async def test_a_turn_whose_record_cannot_be_stored_is_not_stored_either(engines
 
     chat = None
     async with serving(build, engines[0]) as client:
-        assert (await say(client, chat := await new(client))).status_code >= 500
+        answer = await say(client, chat := await new(client))
+    assert answer.status_code >= 500 and "build()" not in answer.text
     assert execute(database, "SELECT revision FROM agent_sessions") == [(0,)]
 
 
