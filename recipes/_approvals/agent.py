@@ -25,9 +25,19 @@ _Rule = bool | Callable[[Any], object]
 _Items = AsyncGenerator[Any, None]
 _tool_loop = vars(AssistantAgent)["_process_model_result"].__func__
 # The arguments of the tool loop that are the agent's private attributes of the same name.
-_SETTINGS = """system_messages model_context workbench handoff_tools handoffs model_client
-model_client_stream reflect_on_tool_use tool_call_summary_format tool_call_summary_formatter
-output_content_type""".split()  # noqa: SIM905
+_SETTINGS = (
+    "system_messages",
+    "model_context",
+    "workbench",
+    "handoff_tools",
+    "handoffs",
+    "model_client",
+    "model_client_stream",
+    "reflect_on_tool_use",
+    "tool_call_summary_format",
+    "tool_call_summary_formatter",
+    "output_content_type",
+)
 # AutoGen's load_state() ignores a state's type, but it fails on a context that is no mapping.
 _NO_CONTEXT = "This turn is unfinished. Only the AssistantAgent of the approvals recipe loads it."
 

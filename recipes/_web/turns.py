@@ -77,10 +77,12 @@ async def _give_up(service: Service, chat: Chat, row: Row, hold: Hold | None) ->
 
 
 class _StoppedError(Refusal):
-    pass
+    """The turn has heard a stop, and nothing of it runs any more."""
 
 
 class _Turn:
+    """Load, run and save, with the hold already taken."""
+
     target: Target
 
     def __init__(self, writer: Writer, request: Request, emit: Emit) -> None:
@@ -170,10 +172,9 @@ class _Turn:
 
     async def _save(self, state: bytes, served: Served, is_last: bool = True) -> None:
         served.messages = self.unsaved
-        pending = pending_if_unfinished(self.target)
-        await self.writer.save(
-            state, pending and calls_without_keys(pending), served, is_last=is_last
-        )
+        if pending := pending_if_unfinished(self.target):
+            pending = calls_without_keys(pending)
+        await self.writer.save(state, pending, served, is_last=is_last)
         self.unsaved = []
 
 
