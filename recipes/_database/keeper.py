@@ -85,9 +85,7 @@ class _Keeper:
     async def renew(self, holds: list[Kept]) -> None:
         if holds:
             mine = sql.select(HOLDS.c.id_hash).where(_is_of(HOLDS, holds))
-            mine = mine.with_for_update(
-                skip_locked=True
-            )  # One that is in a save must not delay all.
+            mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
             renew = HOLDS.update().where(HOLDS.c.id_hash.in_(mine))
             await self._execute(renew.values(expires=now(self.engine) + HOLD_SECONDS), holds)
 

@@ -14,6 +14,8 @@ from .service import Service, found
 from .turns import answer
 
 _SILENT_SECONDS = 15  # Proxies close a stream that is idle for longer.
+_EVENT_STREAM = "text/event-stream"
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The last is nginx's.
 _LAST = ("done", "error")
 _Events = asyncio.Queue[tuple[str, Json]]
 
@@ -41,13 +43,9 @@ class Turns:
             turn = asyncio.create_task(self._take(chat, request, events))
             self.running.add(turn)
             turn.add_done_callback(self.running.remove)
-        if "text/event-stream" not in accept.lower():
+        if _EVENT_STREAM not in accept.lower():
             return await _as_json(events)
-        unbuffered = {
-            "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",
-        }  # The last is nginx's.
-        return StreamingResponse(_lines(events), media_type="text/event-stream", headers=unbuffered)
+        return StreamingResponse(_lines(events), media_type=_EVENT_STREAM, headers=_UNBUFFERED)
 
     async def finish(self) -> None:
         while self.running:
@@ -70,9 +68,8 @@ async def _known_answer(chat: Chat, request: Request) -> Json | None:
     if not row.is_running:
         return request.answer_without_a_turn(row)
     reply = request.earlier_reply(row)
-    return (
-        reply if row.pending is None else None
-    )  # A call that is running looks like a pending one.
+    # A call that is running looks like a pending one.
+    return reply if row.pending is None else None
 
 
 async def _as_json(events: _Events) -> Response:
