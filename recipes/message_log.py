@@ -79,7 +79,7 @@ def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
 
 def _from_json(text: str) -> list[dict[str, Any]]:
     try:
-        return list(from_json(text))
+        return list(from_json(text, cache_strings="keys"))  # Ids and times never repeat.
     except ValueError:  # The faster parser rejects half an emoji.
         return list(json.loads(text))
 

@@ -23,6 +23,8 @@ from .roles import (
 from .rows import Cast, Fields, Row, Text, is_dump, unusable
 
 _UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
+# What model_validate() calls. Its wrapper would add half as much again to each row.
+_validate_text = chat.TextMessage.__pydantic_validator__.validate_python
 
 
 def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
@@ -69,7 +71,7 @@ class _Reader:
 
     def _read_text(self, number: int, row: Fields) -> None:
         """Most rows are of this kind, so they skip the factory."""
-        message = chat.TextMessage.model_validate(row)
+        message = _validate_text(row)
         text = Text(message.source, message.content, row)
         self.log.append(Row(number, text, True, message.models_usage is not None))
 
