@@ -148,6 +148,8 @@ async def test_a_model_that_speaks_under_an_unknown_name_warns_of_a_rename():
         {"type": "StructuredMessage[Unlisted]", "source": "user", "content": {}},
         {"type": "HandoffMessage", "source": "writer", "content": "no target"},
         results("writer", "never called"),
+        {"type": "TextMessage", "source": "user", "content": 7, "models_usage": None},
+        {"type": "TextMessage", "source": "user", "content": "x", "models_usage": "many"},
     ],
 )
 async def test_a_row_that_cannot_be_used_is_numbered_and_changes_nothing(row):
