@@ -102,19 +102,22 @@ def parse(team: Any, dump: dict[str, Any]) -> Any:
 async def check_unmoved(team: Any) -> None:
     """Nothing can refuse the team's own run() if it ends before the agent that paused speaks."""
     for agent in unfinished_agents(team):
-        seat = (await seats(team))[team._participant_names.index(agent.name)]
-        if len(seat._message_buffer) != agent.step.heard:
+        if len(await _buffer_of(team, agent.name)) != agent.step.heard:
             fault = f"{team.name}'s own run() took it further during {agent.name}'s unfinished turn"
             raise StateError(f"{fault}, so that cannot go on. Abandon it.")
 
 
 async def end_the_turn(team: Any, name: str, heard: int) -> None:
     """After an abandoned turn, the agent that was cut short may answer the next task."""
-    place = team._participant_names.index(name)
-    del (await seats(team))[place]._message_buffer[:heard]  # The agent's context has these.
+    del (await _buffer_of(team, name))[:heard]  # The agent's context has these.
     manager = await _manager(team)
     manager._current_turn = 0
     if isinstance(team, RoundRobinGroupChat):
-        manager._next_speaker_index = place
+        manager._next_speaker_index = team._participant_names.index(name)
     elif isinstance(team, SelectorGroupChat):
         manager._previous_speaker = None
+
+
+async def _buffer_of(team: Any, name: str) -> Any:
+    """The messages that the team hands to this participant at its turn."""
+    return (await seats(team))[team._participant_names.index(name)]._message_buffer

@@ -50,6 +50,7 @@ class Turn:
             self.error = self.error or error
 
     def pause(self) -> NoReturn:
+        """Not in the agent: a command that is run by its path catches its own copy of Pause."""
         raise Pause
 
     def dump(self, events: Sequence[Any]) -> list[dict[str, Any]]:

@@ -144,9 +144,11 @@ class _Turn:
 
     async def _watch_a_run(self, task: chat.BaseChatMessage | None) -> TaskResult:
         target, agents = self.target, handoff_names(self.target)
-        lone = None if isinstance(target, BaseGroupChat) else Speaker(target, self._show, agents)
         if isinstance(target, BaseGroupChat):
+            lone = None
             await watch(target, self._show, agents)
+        else:
+            lone = Speaker(target, self._show, agents)
 
         async def read(item: Any) -> None:
             if lone:

@@ -25,6 +25,7 @@ from autogen_agentchat.teams import RoundRobinGroupChat
 from loopback import ModelServer, completion
 from run import sentences, table
 from service import workers
+from tool_server import note
 from workers import POSTGRES, execute, new_postgres, until
 
 from recipes.database import db_session, open_database
@@ -33,20 +34,15 @@ from state_persistence import StandIn, build_agent, choose_model, snapshot
 model = cache(choose_model)
 
 
-def note_a_run(name):
-    with open("runs", "a") as file:
-        print(name, file=file)
-
-
 async def wait(name: str) -> str:
-    note_a_run(name)
+    note("runs", name)
     while os.path.exists("closed"):
         await asyncio.sleep(0.1)
     return "Done."
 
 
 def block(name: str) -> str:
-    note_a_run(name)
+    note("runs", name)
     time.sleep(20)
     return "Done."
 

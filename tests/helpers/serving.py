@@ -2,10 +2,10 @@
 
 from contextlib import asynccontextmanager
 
-import httpx
 from autogen_core import FunctionCall
 from stateful import full_agent
 from support import FakeModel, result
+from workers import client_of
 
 from recipes.web_service import create_service, open_database
 
@@ -45,10 +45,6 @@ async def serving(build, engine=None, **options):
     finally:
         if own:
             await own.dispose()
-
-
-def client_of(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
 
 async def new(client):

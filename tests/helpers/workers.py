@@ -202,10 +202,13 @@ def held_turn(server, worker, chat, key=None):
     return future
 
 
+def client_of(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+
 def in_process(engine):
     """A client of create_app(), as in people's own tests."""
-    transport = httpx.ASGITransport(create_app(StandIn([]), engine))
-    return httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    return client_of(create_app(StandIn([]), engine))
 
 
 def events(text):

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from autogen_core import FunctionCall
 from loopback import completion
-from serving import client_of, new, say
+from serving import new, say
 from shop import clerk, refunds
 from support import FakeModel, agent, blocks, finish, posix_only, run_block, scripted
-from workers import MODULE, Process, events, execute, until
+from workers import MODULE, Process, client_of, events, execute, until
 
 PAGE = "docs/recipes/web_service.md"
 DESK_PAGE = "docs/recipes/web_service_users.md"

@@ -12,11 +12,11 @@ from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
 from desk import Desk
 from fastapi import Depends, FastAPI, HTTPException
-from serving import Script, client_of, listed, new, say, serving, speaker
+from serving import Script, listed, new, say, serving, speaker
 from stateful import Basket, full_agent
 from support import agent, posix_only, scripted, team
 from test_service_agents import swarm
-from workers import STREAM, events, execute
+from workers import STREAM, client_of, events, execute
 
 from recipes._web import streams
 from recipes.web_service import create_service, open_database
