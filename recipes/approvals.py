@@ -19,9 +19,9 @@ from autogen_core import CancellationToken
 from . import full_state
 from ._approvals.agent import PausingAgent
 from ._approvals.decisions import abandon_turn, deny_call, waiting_call
+from ._approvals.steps import WAITING as WAITING
 from ._approvals.steps import Pending as Pending
 from ._approvals.steps import pausing_agents, pending_calls, unfinished_agents
-from ._approvals.teams import WAITING as WAITING
 from ._approvals.turns import take_turn
 from ._shared.stopping import stoppable, until_cancelled
 

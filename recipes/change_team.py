@@ -1,33 +1,22 @@
-"""Carry a stored conversation into a team that has changed: python -m recipes.change_team
+"""Carry a stored conversation into a team that has changed.
+
+python -m state_persistence_recipes.change_team
 
 This rewrites the snapshot as the new team would have saved it, and restores that.
 """
 
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from state_persistence import (
-    _KEY,
-    StandIn,
-    StateError,
-    _differences,
-    _moves,
-    _OtherTeamError,
-    _printable,
-    _refusing,
-    _to_json,
-    restore,
-    run_program,
-    snapshot,
-)
-
-if not __package__:  # This file is run by its path. The imports below need a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence.documents import METADATA_FIELD
+from _state_persistence.errors import as_state_errors
+from _state_persistence.states import OtherTeamError, differences, moves
+from _state_persistence.text import printable, to_json
+from state_persistence import StandIn, StateError, restore, run_program, snapshot
 
 from ._change_team.classes import adopt
 from ._change_team.documents import Json, read_document, saved_names
@@ -45,21 +34,21 @@ async def carry_over(
 ) -> list[str]:
     """Load a snapshot into a fresh target with other participants. Return what changed."""
     document = read_document(data)
-    with _refusing("the state is malformed"):
+    with as_state_errors("the state is malformed"):
         old, new = saved_names(document), await _names(target)
         renames = renames_that_apply(renamed or {}, old, new)
         kept = [renames.get(name, name) for name in old]
         changes = await _rewrite(document, target, renames, kept, new)
         if changes:
-            data = _to_json(document)
+            data = to_json(document)
 
     try:
         await restore(target, data, allow_changes=True)
-    except _OtherTeamError as error:  # Its own advice is to use this recipe.
+    except OtherTeamError as error:  # Its own advice is to use this recipe.
         raise StateError(error.fault + _INNER_TEAM) from error
     if set(kept) - set(new) and set(new) - set(kept):
         doubt = f"{target.name} both lost and gained participants ({', '.join(changes)})."
-        warnings.warn(f"{_printable(doubt)} If one was renamed, pass it in renamed.", stacklevel=2)
+        warnings.warn(f"{printable(doubt)} If one was renamed, pass it in renamed.", stacklevel=2)
     return changes
 
 
@@ -77,7 +66,7 @@ async def _rewrite(
     if renames:
         rename(document, renames)
     if isinstance(target, Team) and kept != new:
-        changes += _differences(kept, new) + _moves(kept, new)
+        changes += differences(kept, new) + moves(kept, new)
         changes += await reseat(document, target, kept, new)
     return changes + await adopt(document, target)
 
@@ -89,7 +78,7 @@ async def _names(target: ChatAgent | Team) -> list[str]:
 
 
 async def _check_kind(document: Json, team: Team) -> None:
-    saved, kind = document[_KEY]["setup"][0]["kind"], type(team).__name__
+    saved, kind = document[METADATA_FIELD]["setup"][0]["kind"], type(team).__name__
     if not isinstance(team, RoundRobinGroupChat | SelectorGroupChat | Swarm):
         raise StateError(f"the participants of a {kind} cannot be changed.")
     *_, manager = (await team.save_state())["agent_states"]

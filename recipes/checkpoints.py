@@ -1,4 +1,6 @@
-"""Undo, fork, and long team runs that survive a kill: python -m recipes.checkpoints
+"""Undo, fork, and long team runs that survive a kill.
+
+python -m state_persistence_recipes.checkpoints
 
 A conversation is a folder of numbered snapshots, and the newest is its present state.
 """
@@ -25,23 +27,16 @@ from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, RoundRo
 from autogen_core import CancellationToken
 from filelock import AsyncFileLock
 
-from state_persistence import (
-    StandIn,
-    StateError,
-    _Build,
-    _built,
-    _make_folder,
-    _store,
-    _Target,
-    ask,
-    build_agent,
-    load,
-    run_program,
-    save,
+from _state_persistence import disk
+from _state_persistence.autogen_internals.teams import (
+    conditions_within,
+    max_turns_of,
+    participant_names_of,
+    termination_of,
 )
-
-if not __package__:  # This file is run by its path. The imports below need a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence.blocks import open_block
+from _state_persistence.targets import AnyTarget, Build
+from state_persistence import StandIn, StateError, ask, build_agent, load, run_program, save
 
 from ._approvals.steps import pausing_agents, unfinished_agents
 from ._shared.stopping import stoppable, until_cancelled
@@ -61,13 +56,13 @@ _Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
 @asynccontextmanager
 async def checkpointed(
-    build: _Build[_Target],
+    build: Build[AnyTarget],
     folder: str | Path,
     *,
     at: str | Path | None = None,
     keep: int | None = None,
     allow_changes: bool = False,
-) -> AsyncIterator[_Target]:
+) -> AsyncIterator[AnyTarget]:
     """Yield build() at the newest checkpoint, or `at`. Add one if the block raises no error."""
     folder = _checked(folder, keep)
     unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
@@ -75,11 +70,11 @@ async def checkpointed(
     async def store_within(data: bytes) -> None:
         nonlocal unfinished
         unfinished = unfinished or _next_path(folder)
-        await _store(unfinished, data)
+        await disk.store(unfinished, data)
 
     async with _lock(folder):
         source = _newest(folder) if at is None else Path(at)
-        async with _built(build, folder, source is None, store_within) as target:
+        async with open_block(build, folder, source is None, store_within) as target:
             if source:
                 await load(target, source, allow_changes=allow_changes)
                 unfinished = _if_newest(source, folder) if unfinished_agents(target) else None
@@ -101,7 +96,7 @@ def history(folder: str | Path) -> list[Path]:
 
 
 async def run_turns(
-    build: _Build[Team],
+    build: Build[Team],
     folder: str | Path,
     task: _Task = None,
     *,
@@ -122,7 +117,7 @@ async def run_turns(
         async with _lock(folder):
             source = _newest(folder)
             # A new team for each turn, since another process may have taken the last one.
-            async with _built(build, folder, is_new=source is None) as team:
+            async with open_block(build, folder, is_new=source is None) as team:
                 if is_first:
                     _check_team(team)
                 if task is None and _has_ended(source):
@@ -158,7 +153,7 @@ def _checked(folder: str | Path, keep: int | None) -> Path:
 
 
 def _lock(folder: Path) -> AsyncFileLock:
-    _make_folder(folder)
+    disk.make_folder(folder)
     return AsyncFileLock(folder / "checkpoints.lock", run_in_executor=False)
 
 
@@ -197,7 +192,7 @@ def _has_ended(path: Path | None) -> bool:
     return path is not None and path.stem.endswith("-ended")
 
 
-# ---- The team. AutoGen has no public way to ask: all private reads are here. ----
+# ---- The team ----
 
 
 def _check_team(team: Any) -> None:
@@ -205,9 +200,9 @@ def _check_team(team: Any) -> None:
         raise StateError(f"{agent.name} can pause, and run_turns cannot. Use checkpointed.")
     if isinstance(team, MagenticOneGroupChat):
         raise StateError(f"{team.name} is Magentic-One, which cannot go on without a new task.")
-    if not isinstance(team, BaseGroupChat) or team._max_turns != 1:
+    if not isinstance(team, BaseGroupChat) or max_turns_of(team) != 1:
         raise StateError(f"run_turns needs a team built with max_turns=1, and {team.name} is not.")
-    for name in _counting(team._termination_condition):
+    for name in _counting(termination_of(team)):
         warnings.warn(
             f"{team.name}'s {name} counts across turns, but AutoGen resets it at each turn, "
             "so it may never fire. Use limit to bound the run.",
@@ -217,7 +212,7 @@ def _check_team(team: Any) -> None:
 
 def _counting(condition: Any) -> list[str]:
     if isinstance(condition, OrTerminationCondition):
-        return [name for each in condition._conditions for name in _counting(each)]
+        return [name for each in conditions_within(condition) for name in _counting(each)]
     return [type(condition).__name__] if isinstance(condition, _COUNTING) else []
 
 
@@ -232,7 +227,7 @@ def _waits_for_the_user(team: Team, result: TaskResult) -> bool:
     last = result.messages[-1] if result.messages else None
     if not (isinstance(team, Swarm) and isinstance(last, HandoffMessage)):
         return False
-    return last.target not in team._participant_names
+    return last.target not in participant_names_of(team)
 
 
 # ---- The demo ----

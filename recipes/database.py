@@ -9,7 +9,11 @@ from datetime import timedelta
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from state_persistence import StateError, _Build, _built, _parse, _refusing, _Target, snapshot
+from _state_persistence.blocks import open_block
+from _state_persistence.documents import parse
+from _state_persistence.errors import as_state_errors
+from _state_persistence.targets import AnyTarget, Build
+from state_persistence import StateError, snapshot
 
 from ._approvals.steps import pending_if_unfinished
 from ._database.chats import Chat, check_user, ids_of, read_row
@@ -23,14 +27,14 @@ from ._shared.states import check_is_autogens, has_an_unfinished_turn
 
 @asynccontextmanager
 async def db_session(
-    build: _Build[_Target],
+    build: Build[AnyTarget],
     engine: AsyncEngine,
     id: str,
     *,
     allow_changes: bool = False,
     user: str | None = None,
     load: Load | None = None,
-) -> AsyncIterator[_Target]:
+) -> AsyncIterator[AnyTarget]:
     """Yield build() with the id's row loaded, and save it if the block ends without an error."""
 
     async def store_within(data: bytes) -> None:
@@ -40,7 +44,7 @@ async def db_session(
     async with holding(chat) as hold:
         row = await read_row(chat, with_state=True)
         writer = Writer(chat, row, hold)
-        async with _built(build, chat.conversation, row is None, store_within) as target:
+        async with open_block(build, chat.conversation, row is None, store_within) as target:
             if row is not None:
                 await restore_or_load(target, row.state, load, allow_changes=allow_changes)
             yield target
@@ -89,8 +93,8 @@ async def db_expire(engine: AsyncEngine, idle: timedelta) -> int:
 
 
 def _check_writable(data: bytes) -> None:
-    state, setups = _parse(data, "db_write")
+    state, setups = parse(data, "db_write")
     check_is_autogens(state, setups)
-    with _refusing("the state is malformed"):
+    with as_state_errors("the state is malformed"):
         if has_an_unfinished_turn(state):
             raise StateError("the state holds an unfinished turn, whose tools could run twice.")

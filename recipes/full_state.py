@@ -1,11 +1,10 @@
-"""AutoGen's classes, with a state that holds what theirs leaves out: python -m recipes.full_state
+"""AutoGen's classes, with a state that holds what theirs leaves out.
 
 Change one import, and nothing else:
 
-    from recipes.full_state import AssistantAgent
+    from state_persistence_recipes.full_state import AssistantAgent
 
 Each class adds the key "full_state" to AutoGen's state. A state without that key loads too.
-AutoGen keeps these parts private, so each class reads private attributes of its base class.
 """
 
 import json
@@ -13,36 +12,33 @@ import warnings
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from autogen_agentchat import agents, teams
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.state import SocietyOfMindAgentState
-from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, LLMMessage, UserMessage
 from autogen_core.tools import BaseTool, BaseToolWithState, StaticWorkbench, Workbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
-from state_persistence import (
-    StandIn,
-    _left_out,
-    _LostPartWarning,
-    _manager,
-    _stateful_tools,
-    _tools,
-    ask,
-    run_program,
-    snapshot,
+from _state_persistence.autogen_internals.agents import memories_of, workbenches_of
+from _state_persistence.autogen_internals.teams import fired_groups_of
+from _state_persistence.autogen_internals.tools import (
+    clear_canvas,
+    revisions_of,
+    runner_of,
+    shown_name_of,
+    stateful_tools_of,
 )
-
-if not __package__:  # This file is run by its path. The import below needs a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence.losses import LostPartWarning, left_out
+from _state_persistence.workbenches import schemas_of
+from state_persistence import StandIn, ask, run_program, snapshot
 
 from ._shared.loading import reload
 
-_KEY = "full_state"
+_FIELD = "full_state"
 _State = Mapping[str, Any]
 
 
@@ -57,12 +53,12 @@ class AssistantAgent(_Full, agents.AssistantAgent):
     async def save_state(self) -> _State:
         parts = await _parts(self)
         states = {label: await part.save() for label, part in parts.items()}
-        return {**await super().save_state(), _KEY: states}
+        return {**await super().save_state(), _FIELD: states}
 
     async def load_state(self, state: _State) -> None:
         await super().load_state(state)
-        if _KEY in state:
-            await _load_parts(self.name, await _parts(self), state[_KEY])
+        if _FIELD in state:
+            await _load_parts(self.name, await _parts(self), state[_FIELD])
 
 
 class CodeExecutorAgent(_Full, agents.CodeExecutorAgent):
@@ -70,12 +66,12 @@ class CodeExecutorAgent(_Full, agents.CodeExecutorAgent):
 
     async def save_state(self) -> _State:
         context = await self.model_context.save_state()
-        return {**await super().save_state(), _KEY: {"model_context": context}}
+        return {**await super().save_state(), _FIELD: {"model_context": context}}
 
     async def load_state(self, state: _State) -> None:
         await super().load_state(state)
-        if _KEY in state:
-            await self.model_context.load_state(state[_KEY]["model_context"])
+        if _FIELD in state:
+            await self.model_context.load_state(state[_FIELD]["model_context"])
 
 
 class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
@@ -85,12 +81,12 @@ class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
         # Not super().save_state(): a snapshot is the same state of the team, with its memories.
         state = SocietyOfMindAgentState(inner_team_state=await _save_inner(self._team))
         context = await self.model_context.save_state()
-        return {**state.model_dump(), _KEY: {"model_context": context}}
+        return {**state.model_dump(), _FIELD: {"model_context": context}}
 
     async def load_state(self, state: _State) -> None:
         await _load_inner(self._team, state["inner_team_state"])
-        if _KEY in state:
-            await self.model_context.load_state(state[_KEY]["model_context"])
+        if _FIELD in state:
+            await self.model_context.load_state(state[_FIELD]["model_context"])
 
 
 class MessageFilterAgent(_Full, agents.MessageFilterAgent):
@@ -98,12 +94,12 @@ class MessageFilterAgent(_Full, agents.MessageFilterAgent):
 
     async def save_state(self) -> _State:
         wrapped = await _save_inner(self._wrapped_agent)
-        return {**await super().save_state(), _KEY: {"wrapped_agent": wrapped}}
+        return {**await super().save_state(), _FIELD: {"wrapped_agent": wrapped}}
 
     async def load_state(self, state: _State) -> None:
         await super().load_state(state)
-        if _KEY in state:
-            await _load_inner(self._wrapped_agent, state[_KEY]["wrapped_agent"])
+        if _FIELD in state:
+            await _load_inner(self._wrapped_agent, state[_FIELD]["wrapped_agent"])
 
 
 class GraphFlow(_Full, teams.GraphFlow):
@@ -111,16 +107,16 @@ class GraphFlow(_Full, teams.GraphFlow):
 
     async def save_state(self) -> _State:
         state = await super().save_state()
-        fired = (await _manager(self))._triggered_activation_groups
+        fired = await fired_groups_of(self)
         pairs = sorted([node, group] for node, groups in fired.items() for group in groups)
-        return {**state, _KEY: {"activation_groups": pairs}}
+        return {**state, _FIELD: {"activation_groups": pairs}}
 
     async def load_state(self, state: _State) -> None:
         await super().load_state(state)
-        fired = (await _manager(self))._triggered_activation_groups
+        fired = await fired_groups_of(self)
         fired.clear()
-        if _KEY in state:
-            for node, group in state[_KEY]["activation_groups"]:
+        if _FIELD in state:
+            for node, group in state[_FIELD]["activation_groups"]:
                 fired.setdefault(node, set()).add(group)
 
 
@@ -150,12 +146,12 @@ class _Part(NamedTuple):
 async def _parts(agent: agents.AssistantAgent) -> dict[str, _Part]:
     """The agent's parts by label, so that a state finds its part after tools have moved."""
     found = []
-    for workbench in agent._workbench:
+    for workbench in workbenches_of(agent):
         if type(workbench).save_state is not StaticWorkbench.save_state:
             found.append(await _workbench_part(workbench))
         if isinstance(workbench, StaticWorkbench):
             found += _tool_parts(workbench)
-    for memory in agent._memory or []:
+    for memory in memories_of(agent):
         if isinstance(memory, TextCanvasMemory):
             save, load = partial(_save_canvas, memory.canvas), partial(_load_canvas, memory.canvas)
             found.append(_Part("canvas", save, load))
@@ -171,11 +167,9 @@ async def _parts(agent: agents.AssistantAgent) -> dict[str, _Part]:
 
 def _tool_parts(workbench: StaticWorkbench) -> list[_Part]:
     parts = []
-    for tool in _stateful_tools(workbench):
-        override = workbench._tool_overrides.get(tool.name)
-        name = override.name if override and override.name else tool.name
-        if isinstance(tool, AgentTool | TeamTool):
-            inner = tool._task_runner
+    for tool in stateful_tools_of(workbench):
+        name = shown_name_of(tool, workbench)
+        if inner := runner_of(tool):
             save, load = partial(_save_inner, inner), partial(_load_inner, inner)
             parts.append(_Part(f"agent {name}", save, load))
         else:
@@ -203,20 +197,20 @@ async def _workbench_part(workbench: Workbench) -> _Part:
             return await workbench.save_state()
         except Exception as error:  # As in the script, this is no reason to lose the turn.
             cause = f"Its save_state raised {type(error).__name__}."
-            warnings.warn(f"{_left_out(kind)} {cause}", stacklevel=2)
+            warnings.warn(f"{left_out(kind)} {cause}", stacklevel=2)
             return None
 
-    names = sorted(tool["name"] for tool in await _tools(workbench))
+    names = sorted(tool["name"] for tool in await schemas_of(workbench))
     return _Part(" ".join([kind, *names]), save, workbench.load_state)
 
 
 async def _save_canvas(canvas: TextCanvas) -> list[Any]:
     """A list, because the model sees the files in their order."""
-    return [[name, [each.content for each in texts]] for name, texts in canvas._files.items()]
+    return [[name, texts] for name, texts in revisions_of(canvas).items()]
 
 
 async def _load_canvas(canvas: TextCanvas, files: list[Any]) -> None:
-    canvas._files.clear()  # The canvas itself stays, since its tools hold it.
+    clear_canvas(canvas)  # The canvas itself stays, since its tools hold it.
     for name, texts in files:
         for text in texts:
             canvas.add_or_update_file(name, text)
@@ -232,7 +226,7 @@ async def _load_parts(owner: str, parts: dict[str, _Part], saved: _State) -> Non
             await part.load(saved[source])
     for label in unclaimed:
         if saved[label] and list(saved[label]) != ["type"]:  # An McpWorkbench saves only that.
-            warnings.warn(_LostPartWarning(f"{label} of {owner}"), stacklevel=2)
+            warnings.warn(LostPartWarning(f"{label} of {owner}"), stacklevel=2)
 
 
 def _earlier_label(label: str, candidates: list[str]) -> str | None:

@@ -1,4 +1,6 @@
-"""A model context for a chat that outgrows the model: python -m recipes.long_history
+"""A model context for a chat that outgrows the model.
+
+python -m state_persistence_recipes.long_history
 
 It is also the example of a context that keeps something of its own, and saves it.
 """
@@ -24,6 +26,7 @@ from autogen_core.models import (
 )
 from pydantic import BaseModel, NonNegativeInt
 
+from _state_persistence.text import reject_lone_surrogates
 from state_persistence import StandIn, ask, restore, run_program, snapshot
 
 _TURNS_IN_A_REQUEST = 50
@@ -58,7 +61,7 @@ class RecentTurns(ChatCompletionContext):
             raise ValueError("max_characters must be at least 1, or None for no limit")
         super().__init__()
         self._turns = turns
-        self._summarizer = summarizer
+        self.summarizer = summarizer
         self._max_characters = max_characters
         self._summary: _Summary | None = None
 
@@ -66,8 +69,8 @@ class RecentTurns(ChatCompletionContext):
         starts = _turn_starts(self._messages)
         first = self._first_that_fits(starts)
         shown = self._window(first, starts)
-        if self._summarizer:
-            await self._fold(self._summarizer, [*(s for s in starts if s < first), first])
+        if self.summarizer:
+            await self._fold(self.summarizer, [*(s for s in starts if s < first), first])
             if self._summary:
                 # Not a system message: it holds users' words, which must not become instructions.
                 shown.insert(0, UserMessage(content=self._summary.as_text(), source="summary"))
@@ -113,7 +116,7 @@ class RecentTurns(ChatCompletionContext):
 
     async def save_state(self) -> Mapping[str, Any]:
         state = dict(await super().save_state())
-        if self._summarizer or self._summary:
+        if self.summarizer or self._summary:
             state["summary"] = self._summary.model_dump() if self._summary else None
         return state
 
@@ -206,7 +209,7 @@ async def _summarize(summarizer: ChatCompletionClient, earlier: _Summary | None,
     result = await summarizer.create(request)
     if not isinstance(result.content, str) or not result.content.strip():
         raise ValueError("the summarizer sent no summary")
-    result.content.encode()  # Raises for half an emoji, which no later request could carry.
+    reject_lone_surrogates(result.content)
     if result.finish_reason == "length":
         cut_off = "The summary was cut off, so it may lack facts."
         warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)

@@ -1,7 +1,7 @@
 """Log each message to SQLite as it happens, and continue from the log.
 
-python -m recipes.message_log chat.db "My favorite color is teal."
-python -m recipes.message_log chat.db "What is my favorite color?"
+python -m state_persistence_recipes.message_log chat.db "My favorite color is teal."
+python -m state_persistence_recipes.message_log chat.db "What is my favorite color?"
 """
 
 import argparse
@@ -22,17 +22,9 @@ from autogen_agentchat.messages import BaseMessage, ModelClientStreamingChunkEve
 from filelock import AsyncFileLock
 from pydantic_core import from_json
 
-from state_persistence import (
-    _check_reply,
-    _exists,
-    _make_folder,
-    build_agent,
-    choose_model,
-    run_program,
-)
-
-if not __package__:  # This file is run by its path. The import below needs a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence import disk
+from _state_persistence.text import to_json
+from state_persistence import build_agent, check_reply, choose_model, run_program
 
 from .replay import replay
 
@@ -59,8 +51,7 @@ async def record(
     path = Path(db).absolute()
     async for item in stream:
         if isinstance(item, BaseMessage) and not isinstance(item, ModelClientStreamingChunkEvent):
-            text = json.dumps(item.dump(), ensure_ascii=False)
-            text = text.encode(errors="backslashreplace").decode()  # SQLite refuses half an emoji.
+            text = to_json(item.dump(), allow_nan=True).decode()
             await asyncio.to_thread(_append, path, conversation, text)
         yield item
 
@@ -68,7 +59,7 @@ async def record(
 def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
     """The conversation's messages in order, ready for replay(). A new conversation has none."""
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
-    if not _exists(db):
+    if not disk.exists(db):
         return []
     with _LOCK, closing(sqlite3.connect(db, timeout=_TIMEOUT_SECONDS)) as connection:
         if not connection.execute("PRAGMA table_info(message_log)").fetchall():
@@ -103,8 +94,8 @@ _OPEN: dict[Path, _OpenFile] = {}  # The one that was used last is at the end.
 
 
 def _connection(path: Path) -> sqlite3.Connection:
-    if not _exists(path):
-        _make_folder(path.parent)
+    if not disk.exists(path):
+        disk.make_folder(path.parent)
         path.touch(mode=0o600)  # SQLite gives its side files the same mode.
     inode = path.stat().st_ino
     if path in _OPEN and _OPEN[path].inode != inode:
@@ -165,7 +156,7 @@ async def _refuse_broken(stream: AsyncIterable[_Item]) -> AsyncGenerator[_Item, 
     """Keep out of the log a message that would spoil every later turn."""
     async for item in stream:
         if isinstance(item, BaseMessage):
-            _check_reply([item], "a message")
+            check_reply([item], "a message")
         yield item
 
 

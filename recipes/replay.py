@@ -14,7 +14,9 @@ from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.model_context import ChatCompletionContextState
 from pydantic import BaseModel
 
-from state_persistence import _left_out, _printable, _to_json, restore
+from _state_persistence.losses import left_out
+from _state_persistence.text import printable, to_json
+from state_persistence import restore
 
 from . import approvals, full_state
 from ._replay.contexts import is_a_context, read_context
@@ -49,7 +51,7 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | Ba
             context["messages"] += histories.pop(name)
 
     await _warn(target.name, agents, doubts)
-    await restore(target, _to_json(state, fast=True))
+    await restore(target, to_json(state, fast=True))
     for name, history in histories.items():  # These contexts have a state of their own design.
         for message in ChatCompletionContextState.model_validate({"messages": history}).messages:
             await agents[name].model_context.add_message(message)
@@ -57,8 +59,8 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | Ba
 
 async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
     for doubt in dict.fromkeys(doubts):
-        warnings.warn(f"The replay of {name} may not be exact: {_printable(doubt)}.", stacklevel=3)
+        warnings.warn(f"The replay of {name} may not be exact: {printable(doubt)}.", stacklevel=3)
     for agent in agents.values():
         if await has_tool_state(agent):
             cause = "A log does not restore the state of its tools."
-            warnings.warn(f"{_left_out(agent.name)} {cause}", stacklevel=3)
+            warnings.warn(f"{left_out(agent.name)} {cause}", stacklevel=3)

@@ -1,4 +1,7 @@
-"""Stop a team, save it, and go on in a new one: python -m recipes.resume_team [--offline]"""
+"""Stop a team, save it, and go on in a new one.
+
+python -m state_persistence_recipes.resume_team [--offline]
+"""
 
 import argparse
 import logging

@@ -1,4 +1,6 @@
-"""Read a saved conversation: python -m recipes.transcript FILE [--agent NAME] [--json]
+"""Read a saved conversation.
+
+python -m state_persistence_recipes.transcript FILE [--agent NAME] [--json]
 
 It needs no agent, model or lock, and never writes. The result is in Chat Completions' format.
 """
@@ -13,23 +15,15 @@ from typing import Any
 from autogen_agentchat.messages import MessageFactory
 from pydantic_core import to_json
 
-from state_persistence import (
-    _REPLAY,
-    _UPGRADE,
-    StateError,
-    _parse,
-    _printable,
-    _read,
-    _refusing,
-    _Setup,
-    run_program,
-)
-
-if not __package__:  # This file is run by its path. The imports below need a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence import disk
+from _state_persistence.autogen_internals.teams import message_classes_of
+from _state_persistence.documents import UNFINISHED_FIELD, Setup, parse
+from _state_persistence.errors import REPLAY_IT, UPGRADE_IT, as_state_errors
+from _state_persistence.text import printable
+from state_persistence import StateError, run_program
 
 from ._shared.speakers import said_in_public
-from ._shared.states import UNFINISHED_KEY, check_is_autogens
+from ._shared.states import check_is_autogens
 
 _LOG = re.compile(rb"SQLite format 3|.*\}\r?\n\{")  # A database, or an object on each line.
 _FACTORY = MessageFactory()
@@ -44,13 +38,13 @@ def transcript(data: bytes, agent: str | None = None) -> list[dict[str, Any]]:
 def _rows_by_speaker(data: bytes, agent: str | None) -> list[tuple[str, _Json]]:
     """This works on dumps, since AutoGen's classes would unpack each image, at any size."""
     try:
-        state, setups = _parse(data, "transcript")
+        state, setups = parse(data, "transcript")
     except StateError as error:
         if isinstance(data, bytes) and _LOG.match(data):
-            raise StateError(f"{error}{_REPLAY}") from error
+            raise StateError(f"{error}{REPLAY_IT}") from error
         raise
     check_is_autogens(state, setups)
-    with _refusing("the state is malformed", hint=_UPGRADE):
+    with as_state_errors("the state is malformed", hint=UPGRADE_IT):
         if state.get("type") != "TeamState":
             messages = _of_a_lone_agent(state, setups, agent)
         elif agent is None:
@@ -62,7 +56,7 @@ def _rows_by_speaker(data: bytes, agent: str | None) -> list[tuple[str, _Json]]:
         ]
 
 
-def _of_a_lone_agent(state: _Json, setups: list[_Setup], agent: str | None) -> list[_Json]:
+def _of_a_lone_agent(state: _Json, setups: list[Setup], agent: str | None) -> list[_Json]:
     if not setups:  # A bare state does not name its agent.
         return _history(state, "the agent")
     name = setups[0]["name"]
@@ -76,7 +70,7 @@ def _of_a_participant(state: _Json, agent: str) -> list[_Json]:
     if agent not in seats:
         raise StateError(f"the team has no participant {agent!r}, only {list(seats)}.")
     messages = _history(seats[agent]["agent_state"], repr(agent))
-    if seats[agent]["agent_state"].get(UNFINISHED_KEY):  # Then it has read its buffer.
+    if seats[agent]["agent_state"].get(UNFINISHED_FIELD):  # Then it has read its buffer.
         return messages
     for unread in seats[agent]["message_buffer"]:
         handed = unread.get("context", []) if unread["type"] == "HandoffMessage" else []
@@ -97,8 +91,10 @@ def _of_a_team(state: _Json) -> list[_Json]:
 
 
 def _history(state: _Json, name: str) -> list[_Json]:
-    context = (state.get(UNFINISHED_KEY) or state).get("llm_context")
-    if state.get("type") == "BaseState":  # The CodeExecutorAgent of recipes.full_state has one.
+    context = (state.get(UNFINISHED_FIELD) or state).get("llm_context")
+    if (
+        state.get("type") == "BaseState"
+    ):  # The CodeExecutorAgent of state_persistence_recipes.full_state has one.
         context = state.get("full_state", {}).get("model_context")
     if context is None:
         raise StateError(f"the state holds no model context of {name} to read as a request.")
@@ -108,7 +104,7 @@ def _history(state: _Json, name: str) -> list[_Json]:
 def _as_heard(dump: _Json) -> _Json:
     """What an agent adds to its context when it reads the message."""
     kind, content = dump["type"], dump.get("content")
-    is_known = kind in _FACTORY._message_types
+    is_known = kind in message_classes_of(_FACTORY)
     if not is_known and not kind.startswith("StructuredMessage"):
         _doubt(f"only its own class knows how a {kind!r} reads")
     if not is_known and not isinstance(content, str):
@@ -171,7 +167,7 @@ def _print_dialogue(rows: list[tuple[str, _Json]]) -> None:
 
 def _print_safely(text: str) -> None:
     """Show control codes as escapes, and indent, so that no line can pass for another message."""
-    print("\n    ".join(map(_printable, re.split(r"\r?\n", text))))
+    print("\n    ".join(map(printable, re.split(r"\r?\n", text))))
 
 
 async def _main() -> None:
@@ -181,7 +177,7 @@ async def _main() -> None:
     parser.add_argument("--json", action="store_true", help="print Chat Completions messages")
     args = parser.parse_args()
     try:
-        rows = _rows_by_speaker(_read(args.file), args.agent)
+        rows = _rows_by_speaker(disk.read(args.file), args.agent)
     except StateError as error:
         raise StateError(f"Cannot read {args.file}: {error}") from error
     if args.json:

@@ -1,4 +1,6 @@
-"""Convert a bare state from AutoGen 0.4.2 or later: python -m recipes.upgrade_state OLD NEW
+"""Convert a bare state from AutoGen 0.4.2 or later.
+
+python -m state_persistence_recipes.upgrade_state OLD NEW
 
 Each step goes by the state's shape, since every release writes "version": "1.0.0".
 """
@@ -12,19 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from state_persistence import (
-    _KEY,
-    StateError,
-    _check_is_state,
-    _exists,
-    _read,
-    _refusing,
-    _write,
-    run_program,
-)
-
-if not __package__:  # This file is run by its path. The import below needs a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from _state_persistence import disk
+from _state_persistence.documents import METADATA_FIELD, check_is_state
+from _state_persistence.errors import as_state_errors
+from _state_persistence.text import to_json
+from state_persistence import StateError, run_program
 
 from ._shared.old_dumps import OldDumps
 
@@ -38,8 +32,8 @@ _MANAGERS = {
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """Return a copy that AutoGen 0.7 loads. A current state comes back equal."""
-    _check_is_state(state)
-    with _refusing("the state is malformed"):
+    check_is_state(state)
+    with as_state_errors("the state is malformed"):
         state = copy.deepcopy(state)
         _upgrade(state)
     return state
@@ -117,7 +111,7 @@ def _states_within(value: Any, steps: list[str]) -> list[tuple[Any, str]]:
             return _states_within(json.loads(value), ["a JSON string", *steps])
     if not isinstance(value, dict):
         return []
-    if str(value.get("type")).endswith("State") or _KEY in value:
+    if str(value.get("type")).endswith("State") or METADATA_FIELD in value:
         return [(value, " in ".join(steps))]
     found = []
     for key, inner in value.items():
@@ -131,16 +125,15 @@ async def _main() -> None:
     parser.add_argument("new", type=Path, help="the file to write, which must not exist yet")
     args = parser.parse_args()
     try:
-        data = _read(args.old)
-        with _refusing("it is not JSON"):
+        data = disk.read(args.old)
+        with as_state_errors("it is not JSON"):
             state, place = _unwrap(json.loads(data))
         state = upgrade(state)
     except StateError as error:
         raise StateError(f"Cannot upgrade {args.old}: {error}") from error
-    if _exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
+    if disk.exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(args.new))
-    text = json.dumps(state, ensure_ascii=False)  # It keeps a NaN, which a custom state may hold.
-    _write(args.new.resolve(), text.encode(errors="backslashreplace"))
+    disk.write(args.new.resolve(), to_json(state, allow_nan=True))  # A custom state may hold one.
     if place:
         print(f"Unwrapped the state from {place}.")
     print(f"Wrote {args.new}.")

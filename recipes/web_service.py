@@ -1,4 +1,6 @@
-"""Serve your agent or team over HTTP: python -m recipes.web_service --build my_module:build
+"""Serve your agent or team over HTTP.
+
+python -m state_persistence_recipes.web_service --build my_module:build
 
 Any worker can serve any turn, because each request builds a fresh target, restores it from a
 database row, runs it, and stores it again. Without --build, it serves the demo's agent.
@@ -8,7 +10,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from autogen_core.models import ChatCompletionClient
@@ -16,10 +17,7 @@ from fastapi import FastAPI, params
 from sqlalchemy.ext.asyncio import AsyncEngine
 from uvicorn.importer import import_from_string
 
-from state_persistence import _read_env, build_agent, choose_model, run_program
-
-if not __package__:  # This file is run by its path. The imports below need a package.
-    __package__, __path__ = __name__, [str(Path(__file__).parent)]
+from state_persistence import build_agent, choose_model, read_env, run_program
 
 from ._shared.loading import Load
 from ._web.command import arguments, serve
@@ -45,13 +43,13 @@ def create_service(
 
 
 def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
-    """The routes, for the demo's agent. It has no tools, so a turn that loses a race gets a 409."""
-    return make_app(Service(partial(build_agent, model), engine, waits=False))
+    """Return create_service() for the demo's agent on this model."""
+    return create_service(partial(build_agent, model), engine)
 
 
 async def _main() -> None:
     args = arguments()
-    _read_env()  # Before the user's module is imported, which may make its model.
+    read_env()  # Before the user's module is imported, which may make its model.
     async with AsyncExitStack() as stack:
         if args.build is None:
             model = choose_model(args.offline, required=True)
@@ -63,7 +61,7 @@ async def _main() -> None:
             os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db"
         )
         stack.push_async_callback(engine.dispose)
-        await serve(Service(build, engine, waits=args.build is not None), args.host, args.port)
+        await serve(Service(build, engine), args.host, args.port)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import threading
 from unittest import mock
 
 import pytest
+from desk import Desk
 from loopback import ModelServer, completion
 
 from state_persistence import choose_model
@@ -36,3 +37,8 @@ async def client(server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     yield (model := choose_model())
     await model.close()
+
+
+@pytest.fixture
+async def desk():
+    return Desk()

@@ -1,7 +1,6 @@
 """Every Python block of the README and the manual runs."""
 
 import re
-import shutil
 from pathlib import Path
 
 import PIL.Image
@@ -10,10 +9,10 @@ from autogen_agentchat.messages import MultiModalMessage
 from autogen_core import FunctionCall, Image
 from support import (
     ROOT,
-    SCRIPT,
     FakeModel,
     agent,
     blocks,
+    copy_the_script_and_the_library,
     run_alone,
     run_block,
     scripted,
@@ -40,16 +39,21 @@ def test_the_readmes_first_program_needs_nothing_of_ours(server):
     assert (done.stdout, done.stderr) == ("It is teal.\n", "")
 
 
-def test_the_readmes_second_program_prints_what_it_shows_beside_the_script_alone():
-    shutil.copy(SCRIPT, ".")
+def test_the_readmes_second_program_prints_what_it_shows_beside_a_copy():
+    copy_the_script_and_the_library()
     _, program = blocks("README.md")
     Path("program.py").write_text(program, encoding="utf-8")
     done = run_alone("program.py")
     assert done.stderr == "" and [done.stdout] == blocks("README.md", language="text")
 
 
+def test_the_examples_name_the_recipes_as_they_are_installed():
+    for page in ["README.md", "CHANGELOG.md", *PAGES]:
+        assert not re.search(r"(from|import|-m) recipes\b", (ROOT / page).read_text("utf-8")), page
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in ["README.md", *PAGES]:
+    for page in ["README.md", "CHANGELOG.md", *PAGES]:
         links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8"))
         for name, anchor in links:
             target = (ROOT / page).parent / name if name else ROOT / page

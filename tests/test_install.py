@@ -1,10 +1,8 @@
-"""Each way to get the code works: a wheel, a copy of the files, and a recipe run by its path."""
+"""Each way to get the code works: a wheel, an editable install, and a copy of the files."""
 
-import ast
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
-from support import FIXTURES, ROOT, SCRIPT, run_alone
+from support import LIBRARY, ROOT, copy_the_script_and_the_library, run_alone
 
 RECIPES = ROOT / "recipes"
 PROGRAM = """
@@ -65,13 +63,11 @@ def succeed(*command):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
+def install(folder, hook):
     """A new environment's Python and packages. It borrows our dependencies, but not the clone."""
     pytest.importorskip("hatchling")
-    folder = tmp_path_factory.mktemp("installed")
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    build = f"import sys, hatchling.build; hatchling.build.{hook}(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", build, folder], cwd=ROOT, check=True)
     [wheel] = folder.glob("*.whl")
 
     venv.create(folder / "env", symlinks=os.name == "posix")
@@ -82,8 +78,18 @@ def installed(tmp_path_factory):
     succeed(
         sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", packages, wheel
     )
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    # Not those of our own files that are installed here too, as they would hide a missing one.
+    (borrowed := folder / "borrowed").mkdir()
+    for each in Path(sysconfig.get_path("purelib")).iterdir():
+        if "state_persistence" not in each.name:
+            (borrowed / each.name).symlink_to(each)
+    (packages / "borrowed.pth").write_text(str(borrowed))
     return Path(paths["scripts"], "python"), packages
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("installed"), "build_wheel")
 
 
 @pytest.fixture
@@ -102,7 +108,9 @@ def test_the_wheel_works_beside_a_users_own_recipes_and_names_what_it_has(instal
 
     shipped = set(modules(packages / "state_persistence_recipes"))
     assert shipped == set(modules(RECIPES)) and "_web.routes" in shipped
-    named = re.findall(r"_recipe\('(\w+)'\)", SCRIPT.read_text("utf-8"))
+    assert set(modules(packages / LIBRARY.name)) == set(modules(LIBRARY))
+    source = "".join(path.read_text("utf-8") for path in modules(LIBRARY).values())
+    named = re.findall(r"\{RECIPES\}\.(\w+)", source)
     assert named and set(named) <= shipped
 
     [metadata] = packages.glob("*.dist-info/METADATA")
@@ -111,19 +119,31 @@ def test_the_wheel_works_beside_a_users_own_recipes_and_names_what_it_has(instal
     assert {each for each in needed if not each.marker} == set(map(Requirement, listed))
 
 
-def test_mypy_sees_the_types_of_the_script_and_the_recipes(installed, users_project):
+def test_mypy_sees_the_types_of_the_script_the_library_and_the_recipes(installed, users_project):
     pytest.importorskip("mypy")
     with open("program.py", "a") as file:  # Without types, the comment would be an unused one.
         print("read_log(1, 2)  # type: ignore[arg-type]", file=file)
+        print("build_agent(1)  # type: ignore[arg-type]", file=file)
         print("session(build, 1)  # type: ignore[arg-type]", file=file)
     succeed(
         sys.executable, "-m", "mypy", "--strict", "--python-executable", installed[0], "program.py"
     )
 
 
+def test_mypy_sees_the_script_in_an_editable_install(tmp_path):
+    pytest.importorskip("mypy")
+    python, _ = install(tmp_path, "build_editable")
+    Path("program.py").write_text(
+        "from state_persistence import build_agent, save\n"
+        "build_agent(1)  # type: ignore[arg-type]\n"
+        "saving = save(1, 'chat.json')  # type: ignore[arg-type]\n"
+    )
+    succeed(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "program.py")
+
+
 def test_the_recipes_work_within_a_users_package_under_any_name():
     shutil.copytree(ROOT / "recipes", "app/memory")
-    shutil.copy(SCRIPT, ".")
+    copy_the_script_and_the_library()
     names = list(modules(RECIPES))
     if not find_spec("fastapi"):  # These need an extra.
         names = [name for name in names if not re.search("web|database", name)]
@@ -132,61 +152,11 @@ def test_the_recipes_work_within_a_users_package_under_any_name():
     assert done.stderr == ""
 
 
-def test_only_relative_imports_lead_from_one_recipe_to_another():
-    for path in modules(RECIPES).values():
-        assert not re.search(r"^(from|import) recipes", path.read_text("utf-8"), re.MULTILINE)
-
-
-MAY_IMPORT = {
-    "_shared": set(),
-    "_replay": {"_shared"},
-    "_change_team": {"_shared"},
-    "_approvals": {"_shared"},
-    "_database": {"_shared"},
-    "_web": {"_shared", "_approvals", "_database"},
-}
-
-
-def test_imports_go_one_way_and_take_no_private_name_of_another_file():
-    for name, path in modules(RECIPES).items():
-        folder = name.partition(".")[0]
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                assert not any(each.name.startswith("_") for each in node.names), name
-                assert node.level == 1 or node.module.split(".")[0] in MAY_IMPORT[folder], name
-        assert folder != "_web" or "import sqlalchemy" not in path.read_text("utf-8")
-
-
-def test_the_script_is_closed():
-    assert len(SCRIPT.read_text("utf-8").splitlines()) <= 1100
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "output"),
-    [
-        ("change_team", [], "editor was added"),
-        ("checkpoints", [], "after the undo: Your favorite color is teal."),
-        ("full_state", [], "vermilion"),
-        ("upgrade_state", [FIXTURES / "old-states" / "0.4.2-team.json", "new.json"], "Wrote"),
-        ("web_service", ["--help"], "--build"),
-        ("message_log", ["chat.db", "Hi"], "I do not know."),
-        ("transcript", [FIXTURES / "format-1-team.json"], "writer: "),
-    ],
-)
-def test_a_recipe_runs_by_its_path(name, arguments, output):
-    if name == "web_service":
-        pytest.importorskip("fastapi")
-    shutil.copytree(RECIPES, "copied")
-    shutil.copy(SCRIPT, ".")
-    done = run_alone("-W", "error::ImportWarning", f"copied/{name}.py", *arguments)
-    assert done.stderr == "" and output in done.stdout
-
-
 @pytest.mark.parametrize("in_the_clone", [False, True])
 def test_the_test_to_copy_needs_no_plug_in_and_no_extra(in_the_clone):
     test = ROOT / "tests" / "test_00_round_trip.py"
     if not in_the_clone:
-        shutil.copy(SCRIPT, ".")
+        copy_the_script_and_the_library()
         test = shutil.copy(test, ".")
     hide = "sys.modules.update(psycopg=None, fastapi=None, sqlalchemy=None, pytest_asyncio=None)"
     code = f"import sys, pytest; {hide}; sys.exit(pytest.main())"

@@ -15,11 +15,13 @@ from autogen_agentchat.messages import BaseChatMessage, ThoughtEvent, ToolCallRe
 from autogen_core import CancellationToken
 from autogen_core.models import ChatCompletionClient, CreateResult, RequestUsage
 
-from state_persistence import StateError, _directly_within, _recipe
+from _state_persistence.autogen_internals.runs import Pause
+from _state_persistence.documents import UNFINISHED_FIELD, UNFINISHED_TYPE
+from _state_persistence.errors import RECIPES, StateError
+from _state_persistence.targets import directly_within
 
-from .._shared.states import UNFINISHED_KEY, UNFINISHED_TYPE
-from .steps import Call, Step
-from .turns import Turn
+from .steps import WAITING, Call, CanPause, Step
+from .turns import Run
 
 _Rule = bool | Callable[[Any], object]
 _Items = AsyncGenerator[Any, None]
@@ -42,9 +44,7 @@ _SETTINGS = (
 _NO_CONTEXT = "This turn is unfinished. Only the AssistantAgent of the approvals recipe loads it."
 
 
-class PausingAgent(AssistantAgent):
-    pauses_at_tools = True
-
+class PausingAgent(CanPause, AssistantAgent):
     def __init__(
         self,
         name: str,
@@ -61,27 +61,27 @@ class PausingAgent(AssistantAgent):
         super().__init__(name, model_client, **options)
         self.rules: dict[str, _Rule] = dict.fromkeys(runs_once, False) | dict(needs_approval)
         self.step: Step | None = None
-        self.turn: Turn | None = None  # Only while our run() is at work.
+        self.current_run: Run | None = None  # Only while our run() is at work.
 
     async def on_messages_stream(
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> _Items:
-        if self.turn is None:
-            cure = f"Use run or run_stream from {_recipe('approvals')}."
+        if self.current_run is None:
+            cure = f"Use run or run_stream from {RECIPES}.approvals."
             raise StateError(
                 f"{self.name} has to be able to pause, and AutoGen's run cannot. {cure}"
             )
         if self.step:  # A team hands over the same messages again, and the context has them.
-            self.turn.heard = self.step.heard
-            items = self._go_on(self.step, self.turn, cancellation_token)
+            self.current_run.heard = self.step.heard
+            items = self._go_on(self.step, self.current_run, cancellation_token)
         else:
-            self.turn.heard = len(messages)
+            self.current_run.heard = len(messages)
             items = super().on_messages_stream(messages, cancellation_token)
         async with aclosing(items):
             async for item in items:
                 yield item
 
-    def _go_on(self, step: Step, turn: Turn, cancellation_token: CancellationToken) -> _Items:
+    def _go_on(self, step: Step, run: Run, cancellation_token: CancellationToken) -> _Items:
         reply = CreateResult(
             content=[call.request for call in step.calls],
             thought=step.thought,
@@ -92,7 +92,7 @@ class PausingAgent(AssistantAgent):
         return self._process_model_result(
             **{name: getattr(self, f"_{name}") for name in _SETTINGS},
             model_result=reply,
-            inner_messages=turn.parse(step.events),
+            inner_messages=run.parse(step.events),
             max_tool_iterations=max(1, self._max_tool_iterations - step.iteration),
             cancellation_token=cancellation_token,
             agent_name=self.name,
@@ -104,46 +104,48 @@ class PausingAgent(AssistantAgent):
 
     async def _process_model_result(self, **arguments: Any) -> _Items:  # type: ignore[override]
         """AutoGen's loop. Each time it is about to call tools, this gets their results first."""
-        assert self.turn
-        turn, events = self.turn, arguments["inner_messages"]
+        assert self.current_run
+        run, events = self.current_run, arguments["inner_messages"]
         iteration = self.step.iteration if self.step else 0
         async for item in _tool_loop(self, **arguments):
             if not isinstance(item, ToolCallRequestEvent):
                 yield item
                 continue
             is_resumed = self.step is not None
-            step = self.step = self.step or _new_step(events, iteration, turn)
-            self._judge(step, turn)
+            step = self.step = self.step or _new_step(events, iteration, run)
+            self._judge(step, run)
             if is_resumed:
                 events.pop()  # It was announced before the pause.
             else:
                 yield item
-            async for event in self._run(step, turn, is_resumed, arguments["cancellation_token"]):
+            async for event in self._run_calls(
+                step, run, is_resumed, arguments["cancellation_token"]
+            ):
                 events.append(event)
-                step.events += turn.dump([event])
+                step.events += run.dump([event])
                 yield event
-            if turn.error or step.with_status("waiting"):
-                turn.pause()
+            if run.error or step.with_status("waiting"):
+                raise Pause(WAITING)
             self.step, self._results, iteration = None, iter(step.results()), iteration + 1
 
     async def _execute_tool_call(self, tool_call: Any, **_: Any) -> Any:  # type: ignore[override]
         return tool_call, next(self._results)
 
-    def _judge(self, step: Step, turn: Turn) -> None:
+    def _judge(self, step: Step, run: Run) -> None:
         for call in step.with_status("free"):
             if call.request.name in self.rules:
-                call.tool_hash = turn.tool_hashes[self.name][call.request.name]
+                call.tool_hash = run.tool_hashes[self.name][call.request.name]
                 if _must_ask(self.rules[call.request.name], call.request.arguments):
                     call.wait()
 
-    async def _run(
-        self, step: Step, turn: Turn, is_resumed: bool, cancellation_token: CancellationToken
+    async def _run_calls(
+        self, step: Step, run: Run, is_resumed: bool, cancellation_token: CancellationToken
     ) -> _Items:
         """Run the calls that may run, all at once, and yield what their sub-agents say."""
         calls = step.with_status("free", "approved")
         is_guarded = any(call.tool_hash for call in calls)
         is_decided = is_resumed and not step.with_status("waiting")  # A denial is kept too.
-        if (is_guarded or is_decided) and not await _save_as_started(step, calls, turn):
+        if (is_guarded or is_decided) and not await _save_as_started(step, calls, run):
             return
 
         news: asyncio.Queue[Any] = asyncio.Queue()  # Events, and tasks that have ended.
@@ -156,32 +158,37 @@ class PausingAgent(AssistantAgent):
                 yield item
                 continue
             # A sub-agent that is at work cannot be saved.
-            saves_early = running.pop(item).tool_hash and not _directly_within(self)
+            saves_early = running.pop(item).tool_hash and not directly_within(self)
             if is_guarded and (saves_early or not running):
-                await turn.save()
+                await run.save()
         await _raise_for_failures(tasks)
 
     async def _call(
         self, call: Call, news: asyncio.Queue[Any], cancellation_token: CancellationToken
     ) -> None:
-        assert self.turn
+        assert self.current_run
         _, result = await super()._execute_tool_call(
             call.request, self._workbench, self._handoff_tools, self.name, cancellation_token, news
         )
-        call.finish(self.turn.censor(result))
+        call.finish(self.current_run.censor(result))
 
     # ---- The state ----
 
     async def save_state(self) -> Mapping[str, Any]:
         state = await super().save_state()
         if self.step is None:
-            return {**state, UNFINISHED_KEY: None}  # The key tells restore() that one may load.
+            return {**state, UNFINISHED_FIELD: None}  # The key tells restore() that one may load.
         turn = {"llm_context": state["llm_context"], "step": self.step.model_dump()}
-        return {**state, "type": UNFINISHED_TYPE, "llm_context": _NO_CONTEXT, UNFINISHED_KEY: turn}
+        return {
+            **state,
+            "type": UNFINISHED_TYPE,
+            "llm_context": _NO_CONTEXT,
+            UNFINISHED_FIELD: turn,
+        }
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         step = None
-        if turn := state.get(UNFINISHED_KEY):
+        if turn := state.get(UNFINISHED_FIELD):
             step = Step.model_validate(turn["step"])
             state = {**state, "llm_context": turn["llm_context"]}
         await super().load_state(state)
@@ -197,16 +204,16 @@ class PausingAgent(AssistantAgent):
         return super()._to_config()
 
 
-def _new_step(events: list[Any], iteration: int, turn: Turn) -> Step:
+def _new_step(events: list[Any], iteration: int, run: Run) -> Step:
     """`events` ends with the calls. The model's thought, if it had one, is just before them."""
     has_thought = len(events) > 1 and isinstance(events[-2], ThoughtEvent)
     return Step(
         calls=[Call(request=request) for request in events[-1].content],
         thought=events[-2].content if has_thought else None,
         iteration=iteration,
-        heard=turn.heard,
-        events=turn.dump(events),
-        batches=turn.batches,
+        heard=run.heard,
+        events=run.dump(events),
+        batches=run.batches,
     )
 
 
@@ -221,16 +228,16 @@ def _must_ask(rule: _Rule, arguments: str) -> bool:
     return verdict is not False
 
 
-async def _save_as_started(step: Step, calls: list[Call], turn: Turn) -> bool:
+async def _save_as_started(step: Step, calls: list[Call], run: Run) -> bool:
     """If the save fails, no tool may start, and the calls are as they were."""
     before = [call.model_copy() for call in step.calls]
     for call in calls:
         if call.tool_hash:
             call.start()
-    await turn.save()
-    if turn.error:
+    await run.save()
+    if run.error:
         step.calls = before
-    return not turn.error
+    return not run.error
 
 
 async def _raise_for_failures(tasks: Collection[asyncio.Task[None]]) -> None:

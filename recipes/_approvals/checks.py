@@ -3,18 +3,17 @@
 from typing import Any
 
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
+from autogen_agentchat.teams import BaseGroupChat, RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from state_persistence import (
-    _LAST_BLOCKS,
-    StateError,
-    _directly_within,
-    _fingerprint,
-    _Store,
-    _tools,
-)
+from _state_persistence.autogen_internals.agents import workbenches_of
+from _state_persistence.autogen_internals.teams import unread_by
+from _state_persistence.blocks import Store
+from _state_persistence.errors import StateError
+from _state_persistence.setups import fingerprint
+from _state_persistence.targets import directly_within
+from _state_persistence.workbenches import schemas_of
 
-from .steps import pausing_agents
+from .steps import pausing_agents, unfinished_agents
 
 
 class ChangedToolError(StateError):
@@ -22,10 +21,10 @@ class ChangedToolError(StateError):
 
 
 def check_places(target: ChatAgent | Team) -> None:
-    """Only these teams can go on in the middle of a speaker's turn."""
+    """Refuse a pausing agent in a place where nothing can go on in the middle of its turn."""
     is_simple = isinstance(target, RoundRobinGroupChat | SelectorGroupChat | Swarm)
-    for outer in _directly_within(target) if is_simple else [target]:
-        for inner in _directly_within(outer):
+    for outer in directly_within(target) if is_simple else [target]:
+        for inner in directly_within(outer):
             for agent in pausing_agents(inner):
                 raise StateError(
                     f"{agent.name} cannot pause within {outer.name}. It works alone, or directly "
@@ -34,15 +33,23 @@ def check_places(target: ChatAgent | Team) -> None:
 
 
 def check_idle(target: ChatAgent | Team) -> None:
-    if any(agent.turn for agent in pausing_agents(target)):
+    if any(agent.current_run for agent in pausing_agents(target)):
         raise StateError(f"{target.name} is running. Wait until its run has ended.")
 
 
-def block_of(target: ChatAgent | Team) -> _Store | None:
-    """What saves the target within its store's block. None if no store has built it."""
+async def check_unmoved(team: BaseGroupChat) -> None:
+    """Refuse a team whose own run() went on, and ended before the agent that paused spoke."""
+    for agent in unfinished_agents(team):
+        if len(await unread_by(team, agent.name)) != agent.step.heard:
+            fault = f"{team.name}'s own run() took it further during {agent.name}'s unfinished turn"
+            raise StateError(f"{fault}, so that cannot go on. Abandon it.")
+
+
+def store_of(target: ChatAgent | Team) -> Store | None:
+    """Return what saves the target within its store's block. None if no store has built it."""
     store = None
     for agent in pausing_agents(target):
-        if (block := _LAST_BLOCKS.get(id(agent.model_context))) is None:
+        if (block := agent.block) is None:
             continue
         if block.target is None:
             raise StateError(f"{agent.name}'s block has ended, so nothing would save this turn.")
@@ -53,16 +60,18 @@ def block_of(target: ChatAgent | Team) -> _Store | None:
 
 
 async def checked_tools(target: ChatAgent | Team) -> dict[str, dict[str, str]]:
-    """The hash of each tool's schema, by agent and tool."""
+    """Refuse a guard without its tool. Return the hash of each tool, by agent and name."""
     return {agent.name: await _checked_tools(agent) for agent in pausing_agents(target)}
 
 
 async def _checked_tools(agent: Any) -> dict[str, str]:
     if not (agent.rules or agent.step):
         return {}
-    schemas = [schema for workbench in agent._workbench for schema in await _tools(workbench)]
+    schemas = [
+        schema for workbench in workbenches_of(agent) for schema in await schemas_of(workbench)
+    ]
     # Of two tools with one name, AutoGen calls the first.
-    hashes = {schema["name"]: _fingerprint(schema) for schema in reversed(schemas)}
+    hashes = {schema["name"]: fingerprint(schema) for schema in reversed(schemas)}
     for name in agent.rules:
         if name not in hashes:
             raise StateError(f"{agent.name} guards {name!r}, but its tools are {sorted(hashes)}.")

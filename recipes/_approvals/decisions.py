@@ -1,13 +1,17 @@
 """What a person can do with an unfinished turn."""
 
 from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat
 from autogen_core.models import FunctionExecutionResultMessage
 
-from state_persistence import StateError
+from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.runs import restart_at
+from _state_persistence.autogen_internals.teams import unread_by
+from _state_persistence.errors import StateError
+from _state_persistence.text import reject_lone_surrogates
 
-from .checks import block_of, check_idle
+from .checks import check_idle, store_of
 from .steps import Call, unfinished_agents
-from .teams import end_the_turn
 
 _ABANDONED = "This call was not run, because the turn was abandoned."
 
@@ -22,20 +26,23 @@ def waiting_call(target: ChatAgent | Team, id: str) -> Call:
 
 
 def deny_call(call: Call, reason: str) -> None:
-    reason.encode()  # Raises for half an emoji, which no later request could carry.
+    reject_lone_surrogates(reason)
     call.refuse(f"The person denied this call. {reason}".strip())
 
 
 async def abandon_turn(target: ChatAgent | Team) -> None:
     check_idle(target)
     for agent in unfinished_agents(target):
-        block_of(target)
+        store_of(target)
         step = agent.step
         for call in step.calls:  # A handoff has its result early, but it happens only at the end.
-            if call.status != "done" or call.request.name in agent._handoffs:
+            if call.status != "done" or call.request.name in handoff_targets_of(agent):
                 call.refuse(_ABANDONED)
         results = FunctionExecutionResultMessage(content=step.results())
         await agent.model_context.add_message(results)
         agent.step = None
-        if isinstance(target, Team):
-            await end_the_turn(target, agent.name, step.heard)
+        if isinstance(target, BaseGroupChat):
+            del (await unread_by(target, agent.name))[
+                : step.heard
+            ]  # The agent's context has these.
+            await restart_at(target, agent.name)

@@ -9,8 +9,10 @@ from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from .._shared.speakers import everyone
+from _state_persistence.blocks import SavesWithinBlock
+from _state_persistence.targets import everyone
 
+WAITING = "A tool call waits for approval."
 _INTERRUPTED = "This call was interrupted, and may have taken effect."
 
 
@@ -40,7 +42,7 @@ class Call(BaseModel):
         self.status, self.id = "approved", None
 
     def start(self) -> None:
-        """While a guarded tool runs, its call is as a kill should leave it."""
+        """Mark the call as a kill should leave it, for as long as its guarded tool runs."""
         self.wait()
         self.may_have_run = True
 
@@ -70,9 +72,12 @@ class Step(BaseModel):
         return [call.result for call in self.calls if call.result]
 
 
+class CanPause(SavesWithinBlock):
+    """The base of agent.py's class, for the files which that one imports."""
+
+
 def pausing_agents(target: ChatAgent | Team) -> list[Any]:
-    """By a mark, since a command that is run by its path has a second copy of each class."""
-    return [each for each in everyone(target) if getattr(each, "pauses_at_tools", False)]
+    return [each for each in everyone(target) if isinstance(each, CanPause)]
 
 
 def unfinished_agents(target: ChatAgent | Team) -> list[Any]:
@@ -88,5 +93,5 @@ def pending_calls(target: ChatAgent | Team) -> list[Pending]:
 
 
 def pending_if_unfinished(target: ChatAgent | Team) -> list[dict[str, Any]] | None:
-    """What a database keeps beside a state, so that it can be listed with no build()."""
+    """Return what a database keeps beside a state, so that it can be listed with no build()."""
     return list(map(asdict, pending_calls(target))) if unfinished_agents(target) else None

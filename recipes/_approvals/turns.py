@@ -2,30 +2,32 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from autogen_agentchat.base import ChatAgent, TaskResult, Team
 from autogen_agentchat.messages import ModelClientStreamingChunkEvent
+from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 from autogen_core.models import FunctionExecutionResult
 
-from state_persistence import StateError, snapshot
+from _state_persistence.autogen_internals.runs import Pause, as_if_idle, pausable
+from _state_persistence.autogen_internals.teams import message_factory_of
+from _state_persistence.errors import StateError
+from _state_persistence.snapshots import snapshot
 
 from .._shared.loading import reload
 from .._shared.stopping import stoppable, uninterrupted
-from . import teams
-from .checks import block_of, check_idle, check_places, checked_tools
-from .steps import pausing_agents, unfinished_agents
-from .teams import WAITING, Pause
+from .checks import check_idle, check_places, check_unmoved, checked_tools, store_of
+from .steps import WAITING, pausing_agents, unfinished_agents
 
 Reader = Callable[[Any], Awaitable[None]]  # It gets each item of the stream but the result.
 _Censor = Callable[[FunctionExecutionResult], FunctionExecutionResult]
 
 
 @dataclass
-class Turn:
+class Run:
     """What the agents of one run share."""
 
     target: Any
@@ -41,24 +43,20 @@ class Turn:
 
     async def _save(self) -> None:
         try:
-            with teams.as_if_idle(self.target):
+            with as_if_idle(self.target):
                 data = await snapshot(self.target)
-            if store := block_of(self.target):
+            if store := store_of(self.target):
                 await store(data)
             self.mark = data
         except Exception as error:
             self.error = self.error or error
 
-    def pause(self) -> NoReturn:
-        """Not in the agent: a command that is run by its path catches its own copy of Pause."""
-        raise Pause
-
     def dump(self, events: Sequence[Any]) -> list[dict[str, Any]]:
-        """Only a team needs an agent's earlier events again."""
+        """Return the events as JSON. Only a team needs an agent's earlier events again."""
         return [dict(event.dump()) for event in events] if isinstance(self.target, Team) else []
 
     def parse(self, dumps: list[dict[str, Any]]) -> list[Any]:
-        return [teams.parse(self.target, dump) for dump in dumps]
+        return [message_factory_of(self.target).create(dump) for dump in dumps]
 
 
 async def take_turn(
@@ -76,42 +74,52 @@ async def take_turn(
     if not pausing_agents(target):
         return await stoppable(target, work)
     _check(target, task)
-    with _claimed(target, Turn(target, censor)) as turn:
-        turn.tool_hashes = await checked_tools(target)
-        if isinstance(target, Team):
-            await teams.check_unmoved(target)
-        turn.mark = await snapshot(target) if unfinished_agents(target) else None
+    with _claimed(target, Run(target, censor)) as run:
+        run.tool_hashes = await checked_tools(target)
+        if isinstance(target, BaseGroupChat):
+            await check_unmoved(target)
+        run.mark = await snapshot(target) if unfinished_agents(target) else None
         try:
-            steering = teams.steering(target, turn.batches)
-            async with steering if isinstance(target, Team) else nullcontext():
+            async with _steering(target, run.batches):
                 result = await stoppable(target, work)
         except (Exception, asyncio.CancelledError):
-            await uninterrupted(_go_back(target, turn.mark))
+            await uninterrupted(_go_back(target, run.mark))
             raise
-    if turn.error:
-        raise turn.error
+    if run.error:
+        raise run.error
     return result
+
+
+def _steering(target: ChatAgent | Team, batches: list[int]) -> AbstractAsyncContextManager[None]:
+    """Let a team's run pause, and go on where one paused. A lone agent needs no help."""
+    if not isinstance(target, BaseGroupChat):
+        return nullcontext()
+    first_speaker = None
+    for agent in unfinished_agents(target):
+        batches += agent.step.batches
+        first_speaker = agent.name
+    return pausable(target, first_speaker, batches)
 
 
 def _check(target: ChatAgent | Team, task: Any) -> None:
     check_places(target)
     check_idle(target)
-    block_of(target)
+    store_of(target)
     if task is not None and unfinished_agents(target):
         cure = "Decide its calls and run it with no task, or abandon it."
         raise StateError(f"{target.name} has an unfinished turn, so it takes no new task. {cure}")
 
 
 @contextmanager
-def _claimed(target: ChatAgent | Team, turn: Turn) -> Iterator[Turn]:
+def _claimed(target: ChatAgent | Team, run: Run) -> Iterator[Run]:
     agents = pausing_agents(target)
     for agent in agents:
-        agent.turn = turn
+        agent.current_run = run
     try:
-        yield turn
+        yield run
     finally:
         for agent in agents:
-            agent.turn = None
+            agent.current_run = None
 
 
 async def _read(stream: Any, read: Reader) -> TaskResult:

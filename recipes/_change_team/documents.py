@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from state_persistence import _FORMAT, _KEY, StateError, _parse
+from _state_persistence.documents import FORMAT, METADATA_FIELD, parse
+from _state_persistence.errors import StateError
 
 Json = dict[str, Any]
 
 
 def read_document(data: bytes) -> Json:
-    state, setups = _parse(data, "carry_over")
+    state, setups = parse(data, "carry_over")
     if not setups:
         raise StateError(
             "this is no snapshot. A bare state does not show the order of its participants, "
             "so load it into the old team and take a snapshot of that."
         )
-    return {**state, _KEY: {"format": _FORMAT, "setup": setups}}
+    return {**state, METADATA_FIELD: {"format": FORMAT, "setup": setups}}
 
 
 def saved_names(document: Json) -> list[str]:
     """A team's participants, or a lone agent's own name."""
-    setup = document[_KEY]["setup"][0]
+    setup = document[METADATA_FIELD]["setup"][0]
     return list(setup["participants"]) if "agent_states" in document else [setup["name"]]
 
 

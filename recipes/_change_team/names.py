@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from state_persistence import _KEY, StateError
+from _state_persistence.documents import METADATA_FIELD
+from _state_persistence.errors import StateError
 
 from .documents import Json, by_participant
 
@@ -23,7 +24,7 @@ def renames_that_apply(
 
 
 def rename(document: Json, renames: dict[str, str]) -> None:
-    setups = document[_KEY]["setup"]
+    setups = document[METADATA_FIELD]["setup"]
     if "agent_states" in document:
         states = document["agent_states"]
         document["agent_states"] = {renames.get(name, name): states[name] for name in states}
@@ -33,7 +34,10 @@ def rename(document: Json, renames: dict[str, str]) -> None:
         setups[0]["participants"] = [renames.get(name, name) for name in setups[0]["participants"]]
         owners = [group[0] for group in by_participant(setups)]
     else:
-        states, owners = {key: document[key] for key in document if key != _KEY}, setups[:1]
+        states, owners = (
+            {key: document[key] for key in document if key != METADATA_FIELD},
+            setups[:1],
+        )
     _rename_speakers(list(states.values()), renames)
     for setup in owners:
         setup["name"] = renames.get(setup["name"], setup["name"])
@@ -51,7 +55,7 @@ def _rename_speakers(value: Any, renames: dict[str, str]) -> None:
     elif isinstance(value, dict):
         # Within an inner team, the name of one of its own members means that member.
         outer = {k: v for k, v in renames.items() if k not in value.get("agent_states", ())}
-        _rename_speakers([value[key] for key in value if key != _KEY], outer)
+        _rename_speakers([value[key] for key in value if key != METADATA_FIELD], outer)
 
 
 def _is_message(value: Json) -> bool:

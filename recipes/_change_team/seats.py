@@ -5,10 +5,12 @@ from typing import Any
 
 from autogen_agentchat.base import Team
 
-from state_persistence import _KEY, StateError, snapshot
+from _state_persistence.autogen_internals.teams import message_factory_of
+from _state_persistence.documents import METADATA_FIELD, UNFINISHED_FIELD
+from _state_persistence.errors import StateError
+from _state_persistence.snapshots import snapshot
 
 from .._shared.speakers import said_in_public
-from .._shared.states import UNFINISHED_KEY
 from .documents import Json, by_participant
 
 
@@ -28,11 +30,15 @@ async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> 
             states[name] = {**fresh["agent_states"][name], "message_buffer": public}
     document["agent_states"] = {name: states[name] for name in [*new, manager_name]}
 
-    everyone = by_participant(fresh[_KEY]["setup"]) + by_participant(document[_KEY]["setup"])
+    everyone = by_participant(fresh[METADATA_FIELD]["setup"]) + by_participant(
+        document[METADATA_FIELD]["setup"]
+    )
     groups = {group[0]["name"]: group for group in everyone}  # The saved ones come last, and win.
-    document[_KEY]["setup"] = [{**document[_KEY]["setup"][0], "participants": new}]
+    document[METADATA_FIELD]["setup"] = [
+        {**document[METADATA_FIELD]["setup"][0], "participants": new}
+    ]
     for name in new:
-        document[_KEY]["setup"] += groups[name]
+        document[METADATA_FIELD]["setup"] += groups[name]
 
     speaker = _next_speaker(manager, old)
     has_left = speaker in old and speaker not in new
@@ -44,7 +50,7 @@ async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> 
 
 def _drop_turns(states: Json, manager: Json, left: list[str]) -> list[str]:
     """An unfinished turn leaves with its agent, and the run that it was part of is over."""
-    paused = [name for name in left if states[name]["agent_state"].get(UNFINISHED_KEY)]
+    paused = [name for name in left if states[name]["agent_state"].get(UNFINISHED_FIELD)]
     if paused:
         manager["current_turn"] = 0
     return [f"{name}'s unfinished turn was dropped" for name in paused]
@@ -55,8 +61,8 @@ async def _empty_snapshot(team: Team) -> Any:
 
     def without_extras(fields: Json) -> Json:
         fields.pop("full_state", None)
-        if _KEY in fields:  # The team's own snapshot, or that of a team within an agent.
-            for setup in fields[_KEY]["setup"]:
+        if METADATA_FIELD in fields:  # The team's own snapshot, or that of a team within an agent.
+            for setup in fields[METADATA_FIELD]["setup"]:
                 setup["memory"] = {}
         return fields
 
@@ -64,8 +70,7 @@ async def _empty_snapshot(team: Team) -> Any:
 
 
 def _public(thread: list[Json], team: Any) -> list[Json]:
-    factory = team._message_factory  # The one private read: only it knows the custom types.
-    said = said_in_public(thread, factory)
+    said = said_in_public(thread, message_factory_of(team))
     return [{**dump, "context": []} if dump["type"] == "HandoffMessage" else dump for dump in said]
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from _state_persistence.text import to_json
+
 from .engines import execute, now
 from .tables import CHATS, HOLDS, RECORDS, REPLIES, SESSIONS, UNFINISHED, make_tables
 
@@ -57,7 +59,7 @@ def hash_of(value: str | list[Any]) -> str:
 
 def escaped(text: str) -> str:
     """As within JSON's quotes, since a column of text holds neither a NUL nor half an emoji."""
-    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace").decode()
+    return to_json(text)[1:-1].decode()
 
 
 def _unescaped(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from state_persistence import StateError
+from _state_persistence.errors import StateError
 
 from .engines import connect, is_postgresql, new_engine, transaction
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from state_persistence import StateError, _to_json
+from _state_persistence.errors import StateError
+from _state_persistence.text import to_json
 
 from . import keeper
 from .chats import Chat, Json, Row, escaped, hash_of
@@ -92,7 +93,7 @@ class Writer:
     def _unfinished(self, revision: int, pending: list[Json] | None) -> Iterator[sql.Executable]:
         if pending is not None:
             assert self.hold  # Only create_app takes none, and its agent never pauses.
-            row = {"revision": revision, "holder": self.hold.holder, "pending": _to_json(pending)}
+            row = {"revision": revision, "holder": self.hold.holder, "pending": to_json(pending)}
             yield upsert(self.chat.engine, UNFINISHED, self.chat.key, **row)
         elif self.is_unfinished:
             yield UNFINISHED.delete().where(self.chat.owns(UNFINISHED))
@@ -101,7 +102,7 @@ class Writer:
         if served:
             if not self.is_recorded:
                 yield RECORDS.delete().where(self.chat.owns(RECORDS))
-            row = {"revision": revision, "state_size": size, "messages": _to_json(served.messages)}
+            row = {"revision": revision, "state_size": size, "messages": to_json(served.messages)}
             yield RECORDS.insert().values(id_hash=self.chat.key, **row)
 
     def _keys(self, served: Served) -> Iterator[sql.Executable]:

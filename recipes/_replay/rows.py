@@ -9,7 +9,7 @@ from autogen_agentchat import messages as chat
 from autogen_core.models import FunctionExecutionResult
 from pydantic import BaseModel
 
-from state_persistence import StateError
+from _state_persistence.errors import StateError
 
 _KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
 Fields = dict[str, Any]

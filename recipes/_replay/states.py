@@ -8,8 +8,9 @@ from autogen_core.memory import ListMemory
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage
 
+from _state_persistence.autogen_internals.agents import handoff_targets_of
+
 from .rows import Cast, Fields, Message, Row, Text
-from .targets import handoff_targets
 from .turns import last_spoken, next_in_turn
 
 
@@ -106,7 +107,7 @@ def _swarms_speaker(log: list[Row], names: list[str], agents: dict[str, Assistan
         return names[0]
     # Chat Completions rows show a handoff only as the result of its tool.
     if not last.is_dump and isinstance(last.message, chat.ToolCallExecutionEvent):
-        targets = handoff_targets(agents[last.message.source])
+        targets = handoff_targets_of(agents[last.message.source])
         chosen = [targets[result.name] for result in last.message.content if result.name in targets]
         if chosen and chosen[0] in names:
             return chosen[0]

@@ -1,4 +1,4 @@
-"""What replay needs to know of its target. All reads of AutoGen's private attributes are here."""
+"""What replay needs to know of its target."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,9 +10,25 @@ from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swar
 from autogen_core.model_context import ChatCompletionContext
 from pydantic_core import to_json
 
-from state_persistence import StateError, _has_state, _holds_messages, _inherits, _stateful_tools
+from _state_persistence.autogen_internals.agents import (
+    handoff_targets_of,
+    memories_of,
+    model_context_of,
+    workbenches_of,
+)
+from _state_persistence.autogen_internals.classes import inherits
+from _state_persistence.autogen_internals.contexts import holds_messages
+from _state_persistence.autogen_internals.teams import (
+    has_selector_func,
+    message_factory_of,
+    participants_of,
+    speaking_name_of,
+)
+from _state_persistence.autogen_internals.tools import runner_of, stateful_tools_of
+from _state_persistence.errors import StateError
+from _state_persistence.targets import everyone
+from _state_persistence.workbenches import has_state
 
-from .._shared.speakers import everyone, speaking_name
 from .rows import Cast, Fields
 
 _FACTORY = chat.MessageFactory()
@@ -21,7 +37,7 @@ _TEAMS = {RoundRobinGroupChat: "round robin", SelectorGroupChat: "selector", Swa
 
 async def cast_of(target: Any) -> tuple[Cast, dict[str, AssistantAgent]]:
     kind = next((name for team, name in _TEAMS.items() if isinstance(target, team)), "agent")
-    members = [target] if kind == "agent" else target._participants
+    members = [target] if kind == "agent" else participants_of(target)
     agents = {}
     for member in members:
         if isinstance(member, UserProxyAgent) and kind != "agent":
@@ -29,12 +45,12 @@ async def cast_of(target: Any) -> tuple[Cast, dict[str, AssistantAgent]]:
         if not isinstance(member, AssistantAgent):
             what = f"{member.name}, a {type(member).__name__}"
             raise StateError(f"A log cannot describe {what}. Use a snapshot.")
-        if _holds_messages(member.model_context):
+        if holds_messages(member.model_context):
             raise StateError(f"{member.name} already holds a conversation. Build a new one.")
         agents[member.name] = member
 
     tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
-    parse = _parse_alone if kind == "agent" else target._message_factory.create
+    parse = _parse_alone if kind == "agent" else message_factory_of(target).create
     return Cast(kind, [member.name for member in members], tools, parse), agents
 
 
@@ -43,13 +59,13 @@ async def doubts_about(
 ) -> list[str]:
     """What the target keeps that no log shows. The `known` classes keep nothing more."""
     doubts = []
-    if getattr(target, "_selector_func", None):
+    if has_selector_func(target):
         doubts.append("a log does not say which speakers the selector_func chose")
     owners = {}
     if isinstance(target, SelectorGroupChat):
-        owners[id(target._model_context)] = "the selector"
+        owners[id(model_context_of(target))] = "the selector"
     for name, agent in agents.items():
-        if agent._memory:
+        if memories_of(agent):
             doubts.append(f"a log does not restore {name}'s memory")
         if type(agent) not in known:
             doubts.append(f"{name} is a subclass, which may keep more than a log shows")
@@ -64,30 +80,26 @@ async def doubts_about(
 
 
 async def _keeps_more_than_messages(context: ChatCompletionContext) -> bool:
-    has_own_add = not _inherits(context, ChatCompletionContext.add_message)
+    has_own_add = not inherits(context, ChatCompletionContext.add_message)
     return has_own_add or (await context.save_state()).keys() != {"messages"}
 
 
 async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {name: [] for name in handoff_targets(agent)}
-    for workbench in agent._workbench:
+    names: dict[str, list[str]] = {name: [] for name in handoff_targets_of(agent)}
+    for workbench in workbenches_of(agent):
         names |= {schema["name"]: [] for schema in await workbench.list_tools()}
-        for tool in _stateful_tools(workbench):
-            if hasattr(tool, "_task_runner"):
-                names[tool.name] = _names_within(tool._task_runner)
+        for tool in stateful_tools_of(workbench):
+            if runner := runner_of(tool):
+                names[tool.name] = _names_within(runner)
     return names
 
 
 def _names_within(target: ChatAgent | Team) -> list[str]:
-    return list(dict.fromkeys(map(speaking_name, everyone(target))))
-
-
-def handoff_targets(agent: AssistantAgent) -> dict[str, str]:
-    return {name: handoff.target for name, handoff in agent._handoffs.items()}
+    return list(dict.fromkeys(map(speaking_name_of, everyone(target))))
 
 
 async def has_tool_state(agent: AssistantAgent) -> bool:
-    return any([await _has_state(workbench) for workbench in agent._workbench])
+    return any([await has_state(workbench) for workbench in workbenches_of(agent)])
 
 
 def _parse_alone(row: Fields) -> chat.BaseChatMessage | chat.BaseAgentEvent:

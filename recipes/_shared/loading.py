@@ -3,10 +3,18 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from autogen_agentchat import agents, teams
+from autogen_agentchat.agents import SocietyOfMindAgent
 from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat
 
-from state_persistence import StateError, _manager, restore
+from _state_persistence.autogen_internals.teams import (
+    empty_thread,
+    is_running,
+    is_set_up,
+)
+from _state_persistence.errors import StateError
+from _state_persistence.snapshots import restore
+from _state_persistence.targets import everyone
 
 Load = Callable[[Any, bytes], Awaitable[object]]  # It takes a fresh target and a snapshot.
 
@@ -14,7 +22,7 @@ Load = Callable[[Any, bytes], Awaitable[object]]  # It takes a fresh target and 
 async def restore_or_load(
     target: ChatAgent | Team, data: bytes, load: Load | None, *, allow_changes: bool
 ) -> None:
-    """A refusal leaves the target fresh, so the user's own function can have a try."""
+    """Restore the target and, if that is refused, give it, still fresh, to the user's `load`."""
     try:
         await restore(target, data, allow_changes=allow_changes)
     except StateError:
@@ -25,26 +33,13 @@ async def restore_or_load(
 
 async def reload(target: ChatAgent | Team, data: bytes) -> None:
     """Restore a target that may hold a conversation, and accept a changed prompt or tool."""
-    await _empty_teams(target)
+    for each in everyone(
+        target, lambda one: _is_idle_team(one) or isinstance(one, SocietyOfMindAgent)
+    ):
+        if _is_idle_team(each):
+            await empty_thread(each)
     await restore(target, data, allow_changes=True)
 
 
-async def _empty_teams(target: object) -> None:
-    """Let restore() replace a team's conversation, as the undo of a refused restore has to.
-
-    reset() would also erase a selector's initial messages, and state that is never saved.
-    """
-    if isinstance(target, agents.SocietyOfMindAgent):
-        await _empty_teams(target._team)
-    if not isinstance(target, teams.BaseGroupChat):
-        return
-    if target._is_running or not target._initialized:
-        return
-    for member in target._participants:
-        await _empty_teams(member)
-    manager = await _manager(target)
-    if manager._message_thread and isinstance(target, teams.SelectorGroupChat):
-        context = manager._model_context
-        await context.clear()
-        context._messages = list(context._initial_messages or [])
-    manager._message_thread = []
+def _is_idle_team(target: object) -> bool:
+    return isinstance(target, BaseGroupChat) and is_set_up(target) and not is_running(target)

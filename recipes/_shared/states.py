@@ -2,21 +2,18 @@
 
 from typing import Any
 
-from state_persistence import _NO_STATE, _REPLAY, _UNWRAP, StateError, _Setup
-
-# The script's _check_state() knows these two as well.
-UNFINISHED_TYPE = "UnfinishedTurnState"
-UNFINISHED_KEY = "unfinished_turn"
+from _state_persistence.documents import NO_STATE, UNFINISHED_TYPE, Setup
+from _state_persistence.errors import REPLAY_IT, UNWRAP_IT, StateError
 
 
-def check_is_autogens(state: dict[str, Any], setups: list[_Setup]) -> None:
-    """With no target to ask, a bare state is known by its version."""
+def check_is_autogens(state: dict[str, Any], setups: list[Setup]) -> None:
+    """Refuse JSON that is no state. With no target to ask, a bare one is known by its version."""
     if not setups and "version" not in state:
         is_a_log = state.keys() & {"messages", "content"}
-        raise StateError(_NO_STATE + (_REPLAY if is_a_log else _UNWRAP))
+        raise StateError(NO_STATE + (REPLAY_IT if is_a_log else UNWRAP_IT))
 
 
 def has_an_unfinished_turn(state: dict[str, Any]) -> bool:
-    """Only a lone agent or a direct participant can have one."""
+    """Return whether a lone agent or a direct participant has paused. No other can."""
     members = [seat.get("agent_state", {}) for seat in state.get("agent_states", {}).values()]
     return any(each.get("type") == UNFINISHED_TYPE for each in [state, *members])

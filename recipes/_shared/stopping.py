@@ -1,19 +1,16 @@
 """Stop a run at once. By itself, a team goes on after a cancel, or hangs within a tool."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
-from state_persistence import _manager
-
-from .speakers import everyone
+from _state_persistence.autogen_internals.runs import forget_the_run, works_for
+from _state_persistence.targets import everyone
 
 _Result = TypeVar("_Result")
 
@@ -80,7 +77,7 @@ async def _stop(target: ChatAgent | Team, run: asyncio.Task[Any], token: Cancell
         stopped = {run}
         while True:  # A message that was on its way can still start a speaker.
             for each in asyncio.all_tasks() - stopped:
-                if _works_for(each, token):
+                if works_for(each, token):
                     each.cancel()
                     stopped.add(each)
             if all(each.done() for each in stopped):
@@ -90,26 +87,3 @@ async def _stop(target: ChatAgent | Team, run: asyncio.Task[Any], token: Cancell
             await forget_the_run(team)
     finally:
         logger.removeFilter(is_no_cancel)
-
-
-async def forget_the_run(team: Any) -> None:
-    """What a run that was cut short leaves behind would hang the team's next one."""
-    if not isinstance(team, BaseGroupChat) or not team._initialized or team._is_running:
-        return
-    if team._embedded_runtime:
-        runtime: Any = team._runtime
-        await asyncio.gather(*runtime._background_tasks, return_exceptions=True)
-        runtime._background_exception = None
-    while not team._output_message_queue.empty():
-        team._output_message_queue.get_nowait()
-    manager = await _manager(team)
-    if manager._active_speakers and manager._termination_condition:
-        await manager._termination_condition.reset()
-    manager._active_speakers.clear()
-
-
-def _works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
-    """AutoGen lists neither its speakers' tasks nor its tools', but each holds the run's token."""
-    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
-    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
-    return token is of_a_speaker or token is names.get("cancellation_token")

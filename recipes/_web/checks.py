@@ -1,16 +1,23 @@
-"""What the service refuses or warns of at its start. It reads AutoGen's private attributes."""
+"""What the service refuses or warns of at its start."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat, GraphFlow, Swarm
 
-from state_persistence import _BUILD_IT, StateError
+from _state_persistence.autogen_internals.agents import handoff_targets_of, model_context_of
+from _state_persistence.autogen_internals.teams import (
+    max_turns_of,
+    participant_names_of,
+    participants_of,
+    termination_of,
+)
+from _state_persistence.errors import BUILD_IT, StateError
+from _state_persistence.targets import everyone
 
 from .._approvals.checks import check_places, checked_tools
-from .._shared.speakers import everyone
 
 _READS_THE_TERMINAL = (input, UserProxyAgent("default").input_func)
 
@@ -33,7 +40,7 @@ def check_servable(target: ChatAgent | Team) -> None:
                 "Remove it. The person speaks through requests, and a Swarm can hand off to them."
             )
         needs_an_end = isinstance(each, BaseGroupChat) and not isinstance(each, GraphFlow)
-        if needs_an_end and each._max_turns is None and each._termination_condition is None:
+        if needs_an_end and max_turns_of(each) is None and termination_of(each) is None:
             cure = "Give it max_turns or a termination condition."
             raise StateError(f"{each.name} would never stop. {cure}")
 
@@ -41,16 +48,15 @@ def check_servable(target: ChatAgent | Team) -> None:
 def _check_unshared(one: ChatAgent | Team, other: ChatAgent | Team) -> None:
     """A server has many conversations, so look into every tool."""
     for ours, theirs in zip(everyone(one), everyone(other), strict=False):
-        if _share(ours, theirs, "_model_context"):
-            raise StateError(f"every session would share {ours.name}'s model context. {_BUILD_IT}")
-        if _share(ours, theirs, "_termination_condition"):
+        if _share(ours, theirs, model_context_of):
+            raise StateError(f"every session would share {ours.name}'s model context. {BUILD_IT}")
+        if _share(ours, theirs, termination_of):
             doubt = f"Every session shares {ours.name}'s termination condition, and can trigger it."
             warnings.warn(f"{doubt} Make it inside build().", stacklevel=1)
 
 
-def _share(one: object, other: object, attribute: str) -> bool:
-    value = getattr(one, attribute, None)
-    return value is not None and value is getattr(other, attribute, None)
+def _share(one: object, other: object, part_of: Callable[[object], object]) -> bool:
+    return part_of(one) is not None and part_of(one) is part_of(other)
 
 
 def _warn_of_inner_swarms(target: ChatAgent | Team) -> None:
@@ -65,6 +71,8 @@ def _warn_of_inner_swarms(target: ChatAgent | Team) -> None:
             )
 
 
-def _outsiders(swarm: Any) -> set[str]:
-    handoffs = [h for each in swarm._participants for h in getattr(each, "_handoffs", {}).values()]
-    return {handoff.target for handoff in handoffs} - set(swarm._participant_names)
+def _outsiders(swarm: Swarm) -> set[str]:
+    targets = {
+        name for each in participants_of(swarm) for name in handoff_targets_of(each).values()
+    }
+    return targets - set(participant_names_of(swarm))

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from fastapi import HTTPException
 
-from state_persistence import StateError
+from _state_persistence.errors import StateError
 
 from .._approvals.checks import ChangedToolError
 from .._database.engines import OUTAGES
 from .._database.writes import OvertakenError
-from .keys import error_without_keys, log_failure
+from .api_keys import error_without_keys, log_failure
 
 _CONFLICT = (
     "Another turn was stored first. Send your message again if it has an Idempotency-Key. "
@@ -45,8 +45,8 @@ def as_refusal(error: BaseException, is_partly_stored: bool = False) -> Refusal:
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
-    """Else the server would log the traceback, which can hold a key."""
+def as_http_errors() -> Iterator[None]:
+    """Convert exceptions to HTTP errors, so that no traceback logs an API key."""
     try:
         yield
     except Exception as error:

@@ -17,10 +17,16 @@ from autogen_agentchat.agents import (
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat
 
-from state_persistence import _manager
+from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.contexts import initial_messages_of
+from _state_persistence.autogen_internals.teams import (
+    participants_of,
+    speaking_name_of,
+    thread_of,
+)
+from _state_persistence.targets import everyone
 
-from .._shared.speakers import everyone, speaking_name
-from .keys import words_without_keys
+from .api_keys import words_without_keys
 from .view import handoff_names, speakers, unwrapped, words_beside_a_handoff, words_of
 
 # Any other class may have put inner messages beside its reply.
@@ -30,7 +36,7 @@ _Said = Iterator[tuple[str, str]]
 
 async def messages_in_the_state(target: ChatAgent | Team) -> list[dict[str, str]]:
     if isinstance(target, BaseGroupChat):
-        said = _of_a_team(target, (await _manager(target))._message_thread)
+        said = _of_a_team(target, await thread_of(target))
     else:
         said = _of_a_lone_agent(agent := unwrapped(target), await _history(agent))
     return [
@@ -42,7 +48,7 @@ async def messages_in_the_state(target: ChatAgent | Team) -> list[dict[str, str]
 
 def _of_a_team(team: Any, thread: list[Any]) -> _Said:
     sure, agents = _sure_speakers(team), handoff_names(team)
-    in_tools = {speaking_name(inner) for each in sure.values() for inner in _within(each)}
+    in_tools = {speaking_name_of(inner) for each in sure.values() for inner in _within(each)}
     open_calls: Counter[str] = Counter()
     for message in thread:
         source = message.source
@@ -63,13 +69,13 @@ def _of_a_team(team: Any, thread: list[Any]) -> _Said:
 def _sure_speakers(team: Any) -> dict[str, Any]:
     """A society within a nested team leaves its members' words in the thread too."""
     agents = [unwrapped(each) for each in speakers(team)]
-    direct = [unwrapped(each) for each in team._participants]
+    direct = [unwrapped(each) for each in participants_of(team)]
     in_doubt = set()
     for agent in agents:
         if not isinstance(agent, _KNOWN):
             in_doubt.add(agent.name)
         elif isinstance(agent, SocietyOfMindAgent) and agent not in direct:
-            in_doubt.update(map(speaking_name, _within(agent)))
+            in_doubt.update(map(speaking_name_of, _within(agent)))
     return {agent.name: agent for agent in agents if agent.name not in in_doubt}
 
 
@@ -82,7 +88,7 @@ async def _history(agent: Any) -> list[dict[str, Any]]:
     if not isinstance(agent, AssistantAgent | CodeExecutorAgent | SocietyOfMindAgent):
         return []
     history = list((await agent.model_context.save_state()).get("messages", []))
-    initial = getattr(agent.model_context, "_initial_messages", None) or []
+    initial = initial_messages_of(agent.model_context)
     has_examples = history[: len(initial)] == [message.model_dump() for message in initial]
     return history[len(initial) :] if has_examples else history
 
@@ -98,7 +104,7 @@ def _of_a_lone_agent(agent: Any, history: list[dict[str, Any]]) -> _Said:
         elif not is_from(message, "AssistantMessage", agent.name):
             continue
         elif isinstance(content, list):
-            if any(call["name"] in getattr(agent, "_handoffs", ()) for call in content):
+            if any(call["name"] in handoff_targets_of(agent) for call in content):
                 yield agent.name, words_beside_a_handoff(message["thought"], agent)
         elif not is_from(following, "UserMessage", agent.name):  # Else code, and then its output.
             yield agent.name, content

@@ -12,14 +12,14 @@ from fastapi.responses import JSONResponse
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.routing import Route
 
-from state_persistence import StateError
+from _state_persistence.errors import StateError
 
 from .._database.chats import ids_of, waiting_chats
 from .._database.engines import OUTAGES
 from .errors import Refusal, as_refusal
 from .requests import Decision, Request
 from .service import Service, with_pending
-from .streams import AnyTextResponse, Turns
+from .streams import AnyTextResponse, RunningTurns
 from .turns import stop_turn
 
 _MAX_BODY_BYTES = 2**20
@@ -34,7 +34,7 @@ def make_app(
     user: _Dependency | None = None,
     approvers: Sequence[params.Depends] = (),
 ) -> FastAPI:
-    turns = Turns(service)
+    turns = RunningTurns(service)
 
     @asynccontextmanager
     async def lifespan(_app: object) -> AsyncIterator[None]:
@@ -63,15 +63,14 @@ def make_app(
 
     owner = _nobody if user is None else _checked(user)
     _add_sessions(app, turns, owner)
-    if service.waits:
-        decider = _named_in_the_query if user and approvers else owner
-        _add_approvals(app, turns, owner, decider, approvers)
+    decider = _named_in_the_query if user and approvers else owner
+    _add_approvals(app, turns, owner, decider, approvers)
     if user:
         _add_lists(app, service, owner, approvers)
     return app
 
 
-def _add_sessions(app: FastAPI, turns: Turns, owner: _Dependency) -> None:
+def _add_sessions(app: FastAPI, turns: RunningTurns, owner: _Dependency) -> None:
     service = turns.service
 
     @app.post("/sessions", status_code=201)
@@ -100,7 +99,7 @@ def _add_sessions(app: FastAPI, turns: Turns, owner: _Dependency) -> None:
 
 def _add_approvals(
     app: FastAPI,
-    turns: Turns,
+    turns: RunningTurns,
     owner: _Dependency,
     decider: _Dependency,
     approvers: Sequence[params.Depends],

@@ -8,22 +8,23 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from autogen_agentchat.base import ChatAgent, Team
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from state_persistence import StateError, _built, _call, _Store, snapshot
+from _state_persistence.blocks import Store, open_block
+from _state_persistence.errors import StateError
+from _state_persistence.snapshots import snapshot
+from _state_persistence.targets import Target, call_build
 
 from .._approvals.steps import pending_if_unfinished
 from .._database.chats import Chat, Json, Row, read_record, read_row
 from .._database.tables import make_tables, open_engine
 from .._database.writes import Served, Writer, delete
 from .._shared.loading import Load, restore_or_load
+from .api_keys import calls_without_keys, error_without_keys, hide_keys, log_failure
 from .checks import check_build, check_servable
-from .errors import Refusal, refusing
-from .keys import calls_without_keys, error_without_keys, hide_keys, log_failure
+from .errors import Refusal, as_http_errors
 from .old_rows import messages_in_the_state
 
-Target = ChatAgent | Team
 Build = Callable[..., Target | Awaitable[Target] | AbstractAsyncContextManager[Target]]
 _NO_SESSION = "No such session."
 
@@ -32,7 +33,6 @@ _NO_SESSION = "No such session."
 class Service:
     build: Build
     database: AsyncEngine | str
-    waits: bool = True  # Whether racing turns wait for each other. If not, the first to save wins.
     has_approvers: bool = False
     load: Load | None = None
     _is_checked: bool = False
@@ -62,10 +62,10 @@ class Service:
 
     @asynccontextmanager
     async def built(
-        self, chat: Chat, state: bytes | None, store: _Store | None = None
+        self, chat: Chat, state: bytes | None, store: Store | None = None
     ) -> AsyncIterator[Target]:
         """Yield a fresh target with the state loaded. Each error leaves this as a Refusal."""
-        with refusing():
+        with as_http_errors():
             async with AsyncExitStack() as stack:
                 try:
                     target = await stack.enter_async_context(self._building(chat.user))
@@ -74,7 +74,7 @@ class Service:
                     raise StateError("build() failed. The server's log has the cause.") from None
                 if not self._is_checked:
                     await self._check(target, chat.user)
-                async with _built(lambda: target, chat.conversation, state is None, store):
+                async with open_block(lambda: target, chat.conversation, state is None, store):
                     if state is not None:  # With allow_changes, since prompts get edited.
                         await restore_or_load(target, state, self.load, allow_changes=True)
                     yield target
@@ -108,8 +108,8 @@ class Service:
             return await made if isinstance(made, Awaitable) else made
 
         try:
-            # _call() has the words for a build that is no function.
-            hide_keys(target := await _call(build if callable(self.build) else self.build))
+            # call_build() has the words for a build that is no function.
+            hide_keys(target := await call_build(build if callable(self.build) else self.build))
             yield target
         except BaseException as error:
             await _leave(entered, error)
@@ -134,7 +134,7 @@ class Service:
                 messages = await read_record(chat, row.revision)
             else:
                 row, messages = await self._read_the_state(chat)
-        if self.waits and row.is_running:
+        if row.is_running:
             return {"messages": messages, "running": True}
         return with_pending({"messages": messages}, row.pending)
 

@@ -1,4 +1,4 @@
-"""Turns that outlive their requests, and their events as JSON or as a stream."""
+"""RunningTurns that outlive their requests, and their events as JSON or as a stream."""
 
 import asyncio
 import json
@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+
+from _state_persistence.text import to_json
 
 from .._database.chats import Chat, Json
 from .errors import Refusal, as_refusal
@@ -24,11 +26,10 @@ class AnyTextResponse(JSONResponse):
     """FastAPI's own fails on half an emoji, which a call's arguments or a user's name can hold."""
 
     def render(self, content: Any) -> bytes:
-        text = json.dumps(content, ensure_ascii=False, separators=(",", ":"))
-        return text.encode(errors="backslashreplace")
+        return to_json(content, fast=True)
 
 
-class Turns:
+class RunningTurns:
     """Each turn is a task of its own, so a client that hangs up cannot stop it after a tool ran."""
 
     def __init__(self, service: Service) -> None:

@@ -1,7 +1,6 @@
 """A turn of the web service: wait, load, run, save. And the request that stops one."""
 
 import asyncio
-from contextlib import nullcontext
 from typing import Any
 
 from autogen_agentchat import messages as chat
@@ -10,22 +9,26 @@ from autogen_agentchat.teams import BaseGroupChat, Swarm
 from autogen_core import CancellationToken
 from autogen_core.models import FunctionExecutionResult
 
-from state_persistence import StateError, _check_reply, _manager, snapshot
+from _state_persistence.autogen_internals.teams import participant_names_of, thread_of
+from _state_persistence.errors import StateError
+from _state_persistence.snapshots import snapshot
+from _state_persistence.targets import Target
+from _state_persistence.text import reject_lone_surrogates
+from state_persistence import check_reply
 
 from .._approvals.decisions import abandon_turn, deny_call, waiting_call
-from .._approvals.steps import pending_if_unfinished, unfinished_agents
-from .._approvals.teams import WAITING
+from .._approvals.steps import WAITING, pending_if_unfinished, unfinished_agents
 from .._approvals.turns import take_turn
 from .._database.chats import Chat, Json, Row
 from .._database.holds import Hold, holding, stop_holder
 from .._database.tables import OPEN_KEY
 from .._database.writes import Served, Writer, close_open_keys
 from .._shared.stopping import until_cancelled
-from .errors import Refusal, as_refusal, refusing
-from .keys import calls_without_keys, error_without_keys, log_failure, words_without_keys
+from .api_keys import calls_without_keys, error_without_keys, log_failure, words_without_keys
+from .errors import Refusal, as_http_errors, as_refusal
 from .old_rows import messages_in_the_state
 from .requests import Request
-from .service import Service, Target, found, with_pending
+from .service import Service, found, with_pending
 from .view import Emit, Speaker, handoff_names, watch
 
 
@@ -33,12 +36,14 @@ async def answer(service: Service, chat: Chat, request: Request, emit: Emit) -> 
     """Wait for the chat's turn, and take it."""
     stop = CancellationToken()
     try:
-        async with holding(chat, stop.cancel) if service.waits else nullcontext() as hold:
+        async with holding(chat, stop.cancel) as hold:
             row = await found(chat, with_state=True, key=request.key)
             if (known := request.answer_without_a_turn(row)) is not None:
                 return known
             try:
-                return await _Turn(Writer(chat, row, hold), request, emit).take(service, row, stop)
+                return await _ServedTurn(Writer(chat, row, hold), request, emit).take(
+                    service, row, stop
+                )
             except _StoppedError:
                 await _give_up(service, chat, await found(chat, with_state=True), hold)
                 raise
@@ -63,7 +68,7 @@ async def stop_turn(service: Service, chat: Chat) -> None:
                 await _give_up(service, chat, row, hold)
 
 
-async def _give_up(service: Service, chat: Chat, row: Row, hold: Hold | None) -> None:
+async def _give_up(service: Service, chat: Chat, row: Row, hold: Hold) -> None:
     """Abandon the row's unfinished turn, if it has one."""
     if row.pending is None:
         return
@@ -80,7 +85,7 @@ class _StoppedError(Refusal):
     """The turn has heard a stop, and nothing of it runs any more."""
 
 
-class _Turn:
+class _ServedTurn:
     """Load, run and save, with the hold already taken."""
 
     target: Target
@@ -164,12 +169,12 @@ class _Turn:
     def _show(self, name: str, data: Json) -> None:
         if name == "message":
             self.reply = data["content"]
-            self.reply.encode()  # Raises for half an emoji, which no later request could carry.
+            reject_lone_surrogates(self.reply)
             self.unsaved.append(data)
         self.emit(name, data)
 
     async def _save_within(self, state: bytes) -> None:
-        with refusing():
+        with as_http_errors():
             await self._save(state, Served(key=self.request.stored_key()), is_last=False)
 
     async def _save(self, state: bytes, served: Served, is_last: bool = True) -> None:
@@ -183,9 +188,9 @@ class _Turn:
 async def _task(target: Target, content: str) -> chat.BaseChatMessage:
     """A swarm that has handed off to the person needs the answer as a handoff back."""
     if isinstance(target, Swarm):
-        thread = reversed((await _manager(target))._message_thread)
+        thread = reversed(await thread_of(target))
         last = next((each for each in thread if isinstance(each, chat.HandoffMessage)), None)
-        if last and last.target not in target._participant_names:
+        if last and last.target not in participant_names_of(target):
             return chat.HandoffMessage(source="user", target=last.source, content=content)
     return chat.TextMessage(source="user", content=content)
 
@@ -201,4 +206,4 @@ def _check_has_an_outcome(result: TaskResult, goes_on: bool, has_words: bool) ->
     """An empty reply fails the turn, but only if there is nothing else to lose."""
     ran_a_tool = any(isinstance(each, chat.ToolCallRequestEvent) for each in result.messages)
     if result.messages and not (goes_on or has_words or ran_a_tool):
-        _check_reply(result.messages)
+        check_reply(result.messages)

@@ -14,15 +14,24 @@ from typing import Any
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, UserProxyAgent
-from autogen_agentchat.base import Response, Team
+from autogen_agentchat.base import Response
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat
 from autogen_core.models import AssistantMessage
 
-from state_persistence import _manager
+from _state_persistence.autogen_internals.agents import model_client_of, wrapped_agent_of
+from _state_persistence.autogen_internals.clients import has_thinking_on
+from _state_persistence.autogen_internals.runs import on_final_answer, wrap_seated_agents
+from _state_persistence.targets import everyone
+from _state_persistence.text import reject_lone_surrogates
 
 from .._approvals.steps import unfinished_agents
-from .._shared.speakers import everyone, seats
-from .keys import clients_within, error_without_keys, overlap, start_of_a_key, words_without_keys
+from .api_keys import (
+    clients_within,
+    error_without_keys,
+    overlap,
+    start_of_a_key,
+    words_without_keys,
+)
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
 _OPENS, _CLOSES = "<think>", "</think>"
@@ -41,30 +50,18 @@ def handoff_names(target: Any) -> set[str]:
 
 def unwrapped(agent: Any) -> Any:
     """A filter passes on all that its agent says, under that agent's name."""
-    return unwrapped(agent._wrapped_agent) if isinstance(agent, MessageFilterAgent) else agent
+    return unwrapped(wrapped_agent_of(agent)) if isinstance(agent, MessageFilterAgent) else agent
 
 
 async def watch(team: BaseGroupChat, emit: Emit, agents: set[str]) -> None:
     """From now on, emit what the team's participants say in public."""
-    for seat in await seats(team):
-        if isinstance(seat._agent, BaseGroupChat):
-            await watch(seat._agent, emit, agents)
-        elif not isinstance(seat._agent, Team):
-            # The seat is this chat's own, but the agent may be shared, as a user proxy can be.
-            seat._agent = _Watched(Speaker(seat._agent, emit, agents))
-    if isinstance(team, MagenticOneGroupChat):
-        _watch_the_final_answer(await _manager(team), emit)
-
-
-def _watch_the_final_answer(manager: Any, emit: Emit) -> None:
-    prepare = manager._prepare_final_answer
-
-    async def prepare_final_answer(*arguments: Any) -> None:
-        await prepare(*arguments)
-        answer = manager._message_thread[-1]
-        _emit_message(emit, answer.source, answer.to_text())
-
-    manager._prepare_final_answer = prepare_final_answer
+    for each in everyone(team, lambda each: isinstance(each, BaseGroupChat)):
+        if isinstance(each, BaseGroupChat):
+            await wrap_seated_agents(each, lambda agent: _Watched(Speaker(agent, emit, agents)))
+        if isinstance(each, MagenticOneGroupChat):
+            await on_final_answer(
+                each, lambda said: _emit_message(emit, said.source, said.to_text())
+            )
 
 
 def _emit_message(emit: Emit, source: str, words: str) -> None:
@@ -142,7 +139,7 @@ def _check(item: Any) -> None:
             if result.is_error and error_without_keys(result.content) != result.content:
                 raise RuntimeError(result.content)
     if not isinstance(item, chat.ModelClientStreamingChunkEvent):
-        item.to_text().encode()  # Raises for half an emoji, which no later request could carry.
+        reject_lone_surrogates(item.to_text())
 
 
 # ---- Words and thoughts ----
@@ -173,11 +170,7 @@ def shows_thoughts(agent: Any) -> bool:
     """With thinking on, Anthropic's client gives that as chunks and as the thought, unmarked."""
     if not isinstance(assistant := unwrapped(agent), AssistantAgent):
         return False
-    for client in clients_within(assistant._model_client):
-        thinking = getattr(client, "_create_args", {}).get("thinking")
-        if thinking and thinking.get("type") != "disabled":
-            return False
-    return True
+    return not any(map(has_thinking_on, clients_within(model_client_of(assistant))))
 
 
 class _Reasoning:

@@ -3,10 +3,13 @@
 import asyncio
 import json
 
+import pytest
 from autogen_core import FunctionCall
 from support import FakeModel, result, team
 
-from recipes.approvals import AssistantAgent
+from recipes.approvals import (
+    AssistantAgent,
+)
 
 
 class Desk(FakeModel):
@@ -54,3 +57,16 @@ class Desk(FakeModel):
 
     def team(self, **options):
         return team([self.clerk(**options), "critic"], self, max_turns=2)
+
+
+both = pytest.mark.parametrize("make", [Desk.clerk, Desk.team])
+
+
+def reply(result):
+    return [message.to_text() for message in result.messages if message.source == "clerk"][-1]
+
+
+def results(desk):
+    """The last results of tools that the model was sent."""
+    lists = [m["content"] for request in desk.requests for m in request if "Result" in m["type"]]
+    return [(each["content"], each["is_error"]) for each in lists[-1]]

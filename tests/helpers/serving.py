@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 
 from autogen_core import FunctionCall
+from fastapi import Header, HTTPException
 from stateful import full_agent
 from support import FakeModel, result
 from workers import client_of
@@ -61,3 +62,23 @@ def lines(rows):
 
 async def listed(client, chat):
     return lines((await client.get(chat)).json()["messages"])
+
+
+def key(text):
+    return {"Idempotency-Key": text}
+
+
+def staff(role: str = Header("")):
+    if role != "staff":
+        raise HTTPException(403)
+
+
+async def decide(client, chat, *ids, approve=True, reason=None, **headers):
+    decisions = [{"id": id, "approve": approve, "reason": reason} for id in ids]
+    return await client.post(f"{chat}/decisions", json={"decisions": decisions}, headers=headers)
+
+
+async def waiting(client, task="refund:A1", **headers):
+    """A new chat, and the ids of the calls that wait in it."""
+    answer = await say(client, chat := await new(client), task, **headers)
+    return chat, *[call["id"] for call in answer.json()["pending"]]

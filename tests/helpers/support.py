@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -32,6 +33,7 @@ from state_persistence import run_program
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 SCRIPT = ROOT / "state_persistence.py"
+LIBRARY = ROOT / "_state_persistence"
 ABILITIES = dict.fromkeys(["vision", "function_calling", "json_output", "structured_output"], True)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -139,9 +141,8 @@ class Notebook(BaseChatAgent):
 
 
 def start(*args, **env):
-    """Start Python in the current folder, able to import the project and the tests."""
-    folders = [ROOT, *(ROOT / "tests" / name for name in ("helpers", "script", "recipes"))]
-    path = os.pathsep.join(map(str, folders))
+    """Start Python in the current folder, able to import the clone and the helpers."""
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests" / "helpers"]))
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         env={**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8", **env},
@@ -165,9 +166,14 @@ def run(*args, **env):
 
 
 def run_alone(*args, **env):
-    """Like run(), but Python finds only our dependencies and the current folder, not the clone."""
+    """Like run(), but Python finds only the current folder and what is installed, not the clone."""
     path = os.pathsep.join([".", *site.getsitepackages()])
     return run("-S", *args, PYTHONPATH=path, **env)  # -S ignores an editable install.
+
+
+def copy_the_script_and_the_library():
+    shutil.copy(SCRIPT, ".")
+    shutil.copytree(LIBRARY, LIBRARY.name)
 
 
 def call(program, *args, **env):
@@ -192,7 +198,9 @@ def call(program, *args, **env):
 
 
 def blocks(*pages, language="python"):
+    """The pages' examples. They name the installed recipes, and here they get the clone's."""
     text = "\n".join((ROOT / page).read_text(encoding="utf-8") for page in pages)
+    text = text.replace("state_persistence_recipes", "recipes")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 

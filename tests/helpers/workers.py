@@ -202,6 +202,13 @@ def held_turn(server, worker, chat, key=None):
     return future
 
 
+def overtakable_turn(database, server, worker, chat, key=None):
+    """A held turn that has lost its hold, as after a freeze, so another worker can get ahead."""
+    future = held_turn(server, worker, chat, key)
+    execute(database, "DELETE FROM agent_holds")
+    return future
+
+
 def client_of(app):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 

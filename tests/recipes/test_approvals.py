@@ -8,7 +8,7 @@ from autogen_agentchat.teams import DiGraphBuilder, GraphFlow, SelectorGroupChat
 from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall, SingleThreadedAgentRuntime
 from blocks import every_store
-from desk import Desk
+from desk import both, reply, results
 from stateful import full_agent, only_tasks
 from support import FIXTURES, agent, scripted, talked, team, user_texts
 
@@ -28,23 +28,6 @@ from recipes.checkpoints import run_turns
 from recipes.full_state import SocietyOfMindAgent
 from recipes.transcript import transcript
 from state_persistence import StateError, load, restore, session, snapshot
-
-both = pytest.mark.parametrize("make", [Desk.clerk, Desk.team])
-
-
-@pytest.fixture
-async def desk():
-    return Desk()
-
-
-def reply(result):
-    return [message.to_text() for message in result.messages if message.source == "clerk"][-1]
-
-
-def results(desk):
-    """The last results of tools that the model was sent."""
-    lists = [m["content"] for request in desk.requests for m in request if "Result" in m["type"]]
-    return [(each["content"], each["is_error"]) for each in lists[-1]]
 
 
 @every_store

@@ -11,10 +11,9 @@ import tool_server
 from autogen_agentchat.tools import AgentTool
 from autogen_core import CancellationToken, FunctionCall
 from blocks import every_store
-from desk import Desk
+from desk import Desk, both, reply, results
+from stuck import PLACES, Stuck
 from support import agent, scripted, team
-from test_approvals import both, desk, reply, results  # noqa: F401
-from test_checkpoint_cancels import PLACES, Stuck
 
 from recipes.approvals import abandon, approve, deny, is_unfinished, pending, run, run_stream
 from recipes.checkpoints import checkpointed, history, run_turns

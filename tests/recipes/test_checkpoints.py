@@ -10,6 +10,7 @@ import pytest
 from autogen_agentchat import conditions
 from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core.memory import MemoryContent
+from blocks import checkpointed_turn as turn
 from filelock import FileLock
 from stateful import notes
 from support import (
@@ -28,12 +29,6 @@ from support import (
 
 from recipes.checkpoints import checkpointed, history, run_turns
 from state_persistence import StateError, load
-
-
-async def turn(text, folder="chat", **options):
-    async with checkpointed(agent, folder, **options) as assistant:
-        await asyncio.sleep(0.005)  # Time for a rival to load the same state, if it could.
-        await talked(assistant, text)
 
 
 async def said(path):
@@ -109,7 +104,7 @@ async def test_keep_deletes_only_old_checkpoints_and_the_order_outlasts_six_digi
 async def test_racing_tasks_and_processes_lose_no_turn():
     code = """
 import asyncio, sys
-from test_checkpoints import turn
+from blocks import checkpointed_turn as turn
 print(flush=True)
 input()
 for number in range(8):

@@ -8,8 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.ui import Console
+from logs import log, texts
 from loopback import completion
 from support import (
     FIXTURES,
@@ -50,19 +50,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-async def log(*texts, db="log.db", conversation="chat"):
-    async def stream():
-        for text in texts:
-            yield TextMessage(source="user", content=text)
-
-    async for _ in record(stream(), db, conversation):
-        pass
-
-
-def texts(db="log.db", conversation="chat"):
-    return [row["content"] for row in read_log(db, conversation)]
 
 
 async def test_console_gets_the_whole_stream_and_the_log_gets_no_chunks(capsys):

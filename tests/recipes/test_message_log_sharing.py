@@ -11,13 +11,13 @@ from contextlib import closing
 
 import pytest
 from filelock import FileLock
+from logs import log, texts
 from support import finish, posix_only, start
-from test_message_log import log, texts
 
 PRELUDE = """
 import asyncio, gc, os, signal, sqlite3, threading, time, warnings
 from recipes.message_log import read_log
-from test_message_log import log
+from logs import log
 
 gc.disable()  # The test says when dropped connections are collected.
 warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 advises against these forks.

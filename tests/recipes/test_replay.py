@@ -16,6 +16,7 @@ from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import FunctionExecutionResult, RequestUsage
+from logs import dumps, history
 from pydantic import BaseModel
 from stateful import Basket, Counter, Counting, SavedCounting, full_agent
 from support import FakeModel, Notebook, agent, talked, team, user_texts, weather
@@ -36,14 +37,6 @@ def calls(source, *ids):
 def results(source, *ids):
     content = [FunctionExecutionResult(content="Sunny", name="weather", call_id=i) for i in ids]
     return ToolCallExecutionEvent(source=source, content=content).dump()
-
-
-async def history(target):
-    return [(m.type, m.source, m.content) for m in await target.model_context.get_messages()]
-
-
-async def dumps(target, task="Hello."):
-    return [message.dump() for message in (await target.run(task=task)).messages]
 
 
 @pytest.mark.parametrize(

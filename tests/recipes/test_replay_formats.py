@@ -10,9 +10,9 @@ from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.teams import SelectorGroupChat, Swarm
 from autogen_core import FunctionCall, Image
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
+from logs import dumps, history
 from openai.types.chat import ChatCompletionMessage
 from support import FakeModel, agent, scripted, team, weather
-from test_replay import dumps, history
 
 from recipes.replay import replay
 from state_persistence import StateError

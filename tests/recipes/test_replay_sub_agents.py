@@ -9,8 +9,8 @@ from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from autogen_core.tools import FunctionTool
+from logs import dumps
 from support import FakeModel, agent, scripted, team, weather
-from test_replay import dumps
 
 from recipes.replay import replay
 

@@ -99,7 +99,7 @@ async def test_a_graph_goes_on_with_its_next_node_or_says_why_it_cannot():
 
 @pytest.mark.parametrize("name", ["0.4.2-agent", "0.4.2-team", "0.5.7-team-tool"])
 async def test_the_script_points_an_old_file_to_the_recipe(name):
-    with pytest.raises(StateError, match="python -m recipes.upgrade_state"):
+    with pytest.raises(StateError, match="python -m state_persistence_recipes.upgrade_state"):
         await load(agent() if "agent" in name else team(), OLD / f"{name}.json")
 
 
@@ -133,7 +133,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("place", WRAPPERS)
 async def test_the_script_points_a_wrapped_state_to_the_program_which_unwraps_it(place):
     Path("old.json").write_text(json.dumps(WRAPPERS[place](sample("0.4.2-team"))))
-    with pytest.raises(StateError, match="python -m recipes.upgrade_state"):
+    with pytest.raises(StateError, match="python -m state_persistence_recipes.upgrade_state"):
         await load(team(), "old.json")
     done = call("recipes.upgrade_state", "old.json", "new.json")
     assert done.stdout == f"Unwrapped the state from {place}.\nWrote new.json.\n"

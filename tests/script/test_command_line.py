@@ -35,6 +35,8 @@ KEY = "sk-test-0123456789"
 def test_the_script_copied_alone_recalls_the_color_with_no_key():
     shutil.copy(SCRIPT, "alone.py")
     shutil.copy(ROOT / ".env.example", ".env")
+    for name in ("_state_persistence", "filelock"):  # These may be installed.
+        Path(f"{name}.py").write_text("raise ImportError")
     done = run_alone("alone.py", "--color", "burnt sienna")
 
     assert (done.returncode, done.stderr) == (0, "")

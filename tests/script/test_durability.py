@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from blocks import file_turn as turn
 from packaging.requirements import Requirement
 from support import ROOT, Notebook, agent, finish, posix_only, run, start, talked, user_texts
 
@@ -25,12 +26,6 @@ from support import Notebook, agent
 async def notes_on_disk():
     await load(notebook := Notebook(), "chat.json")
     return notebook.state["notes"]
-
-
-async def turn(text, path="chat.json"):
-    async with session(agent, path) as assistant:
-        await asyncio.sleep(0.005)  # Time for a rival to load the same state, if it could.
-        await assistant.run(task=text)
 
 
 async def turns_on_disk():
@@ -111,7 +106,7 @@ async def test_only_the_owner_can_read_the_file():
 
 async def test_racing_processes_lose_no_turn():
     code = """
-from test_durability import turn
+from blocks import file_turn as turn
 print(flush=True)
 input()
 for number in range(8):

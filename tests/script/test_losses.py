@@ -40,7 +40,7 @@ class Wrapper(Basket):
         return await StaticWorkbench([FunctionTool(weather, "")]).save_state()
 
 
-ASSISTANT = "Import AssistantAgent from recipes.full_state"
+ASSISTANT = "Import AssistantAgent from state_persistence_recipes.full_state"
 CONTEXT = "Give its model context a save_state"
 LOSSY = {
     "tool": (lambda: agent("lossy", tools=[Counter()]), ASSISTANT),

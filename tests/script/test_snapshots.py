@@ -19,7 +19,7 @@ from openai import AsyncOpenAI
 from pydantic import BaseModel
 from support import FIXTURES, Notebook, agent, scripted, talked, team, user_texts, weather
 
-import state_persistence
+from _state_persistence import documents
 from state_persistence import StateError, load, restore, save, snapshot
 
 TEXT = 'Grüße, 世界, привет 🎨 "quoted" \\ \0 \u2028'
@@ -173,7 +173,7 @@ async def test_a_state_that_restore_would_refuse_is_never_written(monkeypatch):
     with pytest.raises(StateError, match="reserved"):
         await snapshot(clashing)
 
-    monkeypatch.setattr(state_persistence, "_MAX_BYTES", 1000)
+    monkeypatch.setattr(documents, "MAX_BYTES", 1000)
     with pytest.raises(StateError, match="over the limit"):
         await snapshot(Notebook(notes="x" * 1000))
 

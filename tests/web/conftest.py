@@ -4,6 +4,7 @@ pytest.importorskip("recipes.web_service", reason='install ".[web]"')
 
 from workers import database, earlier_release, launch  # noqa: E402, F401
 
+from recipes._database import keeper  # noqa: E402
 from recipes.database import open_database  # noqa: E402
 
 
@@ -14,3 +15,9 @@ async def engines(database):  # noqa: F811
     yield opened
     for engine in opened:
         await engine.dispose()
+
+
+@pytest.fixture
+def short_holds(monkeypatch):
+    monkeypatch.setattr(keeper, "HOLD_SECONDS", 1.5)
+    monkeypatch.setattr(keeper, "RENEW_SECONDS", 0.1)

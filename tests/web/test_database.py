@@ -7,32 +7,15 @@ import threading
 import httpx
 import pytest
 import sqlalchemy as sql
+from rows import said, turn
 from sqlalchemy.ext.asyncio import create_async_engine
-from support import FIXTURES, agent, talked, user_texts
+from support import FIXTURES, agent, talked
 from workers import POSTGRES, execute, in_process
 
-from recipes._database import keeper
 from recipes.database import db_session, open_database
 from state_persistence import StateError
 
 HOLDS = "SELECT count(*) FROM agent_holds"
-
-
-@pytest.fixture
-def short_holds(monkeypatch):
-    monkeypatch.setattr(keeper, "HOLD_SECONDS", 1.5)
-    monkeypatch.setattr(keeper, "RENEW_SECONDS", 0.1)
-
-
-async def turn(engine, text, id="chat", build=agent):
-    async with db_session(build, engine, id) as target:
-        await asyncio.sleep(0.005)  # Time for a rival to load the same state, if it could.
-        await talked(target, text)
-
-
-async def said(engine, id="chat"):
-    async with db_session(agent, engine, id, allow_changes=True) as target:
-        return await user_texts(target)
 
 
 async def test_any_string_is_an_id_of_its_own_conversation(engines):

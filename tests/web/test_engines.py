@@ -11,10 +11,10 @@ import httpx
 import psycopg
 import pytest
 import sqlalchemy as sql
+from rows import said, turn
 from serving import listed, new, say, serving
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import FakeModel, agent, talked
-from test_database import said, short_holds, turn  # noqa: F401
 from workers import POSTGRES, execute, until
 
 from recipes.database import db_session, open_database

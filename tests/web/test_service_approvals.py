@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 from desk import Desk
-from fastapi import Depends, Header, HTTPException
-from serving import listed, new, say, serving
-from support import FIXTURES, agent, talked, team
-from workers import STREAM, events, execute, in_process
+from fastapi import Depends
+from serving import decide, key, listed, new, say, serving, staff, waiting
+from support import FIXTURES, agent, team
+from workers import STREAM, events, execute
 
 from recipes.approvals import approve, pending, run
 from recipes.database import db_session
@@ -16,31 +16,6 @@ from state_persistence import StateError
 
 INTERRUPTED = "This call was interrupted, and may have taken effect."
 both = pytest.mark.parametrize("make", [Desk.clerk, lambda desk: team([desk.clerk()], max_turns=1)])
-
-
-@pytest.fixture
-async def desk():
-    return Desk()
-
-
-def key(text):
-    return {"Idempotency-Key": text}
-
-
-def staff(role: str = Header("")):
-    if role != "staff":
-        raise HTTPException(403)
-
-
-async def decide(client, chat, *ids, approve=True, reason=None, **headers):
-    decisions = [{"id": id, "approve": approve, "reason": reason} for id in ids]
-    return await client.post(f"{chat}/decisions", json={"decisions": decisions}, headers=headers)
-
-
-async def waiting(client, task="refund:A1", **headers):
-    """A new chat, and the ids of the calls that wait in it."""
-    answer = await say(client, chat := await new(client), task, **headers)
-    return chat, *[call["id"] for call in answer.json()["pending"]]
 
 
 async def within_the_tool(desk, request):
@@ -300,16 +275,6 @@ async def test_a_stop_never_hits_the_turn_that_comes_next(desk, engines, databas
             assert not stop.done()
         assert (await stop).status_code == 204
         assert (await later).json()["pending"] == (await client.get(chat)).json()["pending"]
-
-
-async def test_create_app_has_neither_new_route_nor_running(engines):
-    async with in_process(engines[0]) as client:
-        chat = await new(client)
-        answers = [await client.post(f"{chat}/stop"), await decide(client, chat, "id")]
-        async with db_session(agent, engines[1], chat.split("/")[-1], allow_changes=True) as target:
-            assert (await client.get(chat)).json() == {"messages": []}
-            await talked(target)
-    assert [answer.status_code for answer in answers] == [404, 404]
 
 
 async def test_the_format_1_tables_of_an_owned_and_unfinished_chat_keep_opening(desk):

@@ -12,10 +12,10 @@ from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
 from desk import Desk
 from fastapi import Depends, FastAPI, HTTPException
+from scenes import swarm
 from serving import Script, listed, new, say, serving, speaker
 from stateful import Basket, full_agent
 from support import agent, posix_only, scripted, team
-from test_service_agents import swarm
 from workers import STREAM, client_of, events, execute
 
 from recipes._web import streams

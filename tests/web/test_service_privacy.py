@@ -10,10 +10,10 @@ from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage, UserMessage
 from loopback import completion
+from scenes import SCENES, asking, fan_out, society, swarm
 from serving import Script, lines, listed, new, say, serving, speaker
 from stateful import coder, full_agent
 from support import ABILITIES, Notebook, agent, talked, team
-from test_service_agents import SCENES, asking, fan_out, society, swarm
 from workers import STREAM, events, execute
 
 from recipes.database import db_session

@@ -10,9 +10,8 @@ import pytest
 import sqlalchemy as sql
 from desk import Desk
 from fastapi import Depends, Header
-from serving import listed, new, say, serving, speaker
+from serving import decide, key, listed, new, say, serving, speaker, staff, waiting
 from support import FakeModel, agent, talked, team, user_texts
-from test_service_approvals import decide, key, staff, waiting
 from workers import MODULE, Process, execute, held_turn, until
 
 from recipes._database import expiry

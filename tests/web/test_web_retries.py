@@ -9,7 +9,7 @@ import pytest
 from loopback import completion, recall
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import FIXTURES
-from workers import execute, held_turn, in_process
+from workers import execute, held_turn, in_process, overtakable_turn
 
 from recipes.web_service import open_database
 
@@ -34,15 +34,15 @@ def test_the_slower_of_two_racing_tries_gets_the_stored_reply(database, launch, 
     one, two = launch(database, 2)
     hold = server.hold
     server.hold = lambda request: hold(request) and slow
-    turn = held_turn(server, one, chat := one.new(), key="k")
+    turn = overtakable_turn(database, server, one, chat := one.new(), key="k")
     assert two.say(chat, "held", "k").json() == {"reply": "No idea."}
     server.release.set()
     assert turn.result().json() == {"reply": "No idea."} and one.said(chat) == ["held"]
 
 
 def test_a_key_with_other_content_or_of_a_wrong_length_is_refused(database, launch, server):
-    [worker] = launch(database)
-    turn = held_turn(server, worker, chat := worker.new(), key="k")
+    worker, slow = launch(database, 2)
+    turn = overtakable_turn(database, server, slow, chat := worker.new(), key="k")
     assert worker.say(chat, "refund A1", "k").status_code == 200
     server.release.set()
     for answer, cause in [
@@ -56,10 +56,10 @@ def test_a_key_with_other_content_or_of_a_wrong_length_is_refused(database, laun
 
 
 def test_a_failed_or_beaten_turn_does_not_use_up_its_key(database, launch, server):
-    [worker] = launch(database)
+    worker, slow = launch(database, 2)
     server.answer = lambda request: (400, {})
     assert worker.say(chat := worker.new(), "held", "k").status_code == 502
-    turn = held_turn(server, worker, chat, key="k")
+    turn = overtakable_turn(database, server, slow, chat, key="k")
     assert worker.say(chat, "winner").status_code == 200
     server.release.set()
     assert turn.result().status_code == 409

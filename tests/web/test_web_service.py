@@ -16,7 +16,7 @@ import psycopg
 import pytest
 from loopback import completion
 from support import FIXTURES, call, finish, posix_only
-from workers import KEY, MODULE, POSTGRES, held_turn, in_process
+from workers import KEY, MODULE, POSTGRES, execute, held_turn, in_process, overtakable_turn
 
 from recipes.web_service import open_database
 
@@ -43,24 +43,23 @@ def test_a_kill_between_turns_or_during_one_loses_no_answered_turn(database, lau
     turn = held_turn(server, two, chat)
     two.kill()
     assert isinstance(turn.exception(), httpx.TransportError)
+    execute(database, "UPDATE agent_holds SET expires = 0")  # To save the wait.
     assert three.say(chat, "second").status_code == 200
     assert three.said(chat) == ["first", "second"]
 
 
-def test_every_racing_turn_that_got_a_200_is_stored_exactly_once(database, launch):
+def test_every_racing_turn_is_answered_and_stored_exactly_once(database, launch):
     workers = launch(database, 2)
-    chat, texts = workers[0].new(), [str(number) for number in range(80)]
+    chat, texts = workers[0].new(), [str(number) for number in range(40)]
     with ThreadPoolExecutor(16) as pool:
         codes = list(pool.map(lambda t: workers[int(t) % 2].say(chat, t).status_code, texts))
-    assert set(codes) == {200, 409}
-    answered = [text for text, code in zip(texts, codes, strict=True) if code == 200]
-    assert sorted(workers[1].said(chat), key=int) == answered
+    assert set(codes) == {200} and sorted(workers[1].said(chat), key=int) == texts
 
 
 def test_the_loser_of_a_race_is_told_to_send_again(database, launch, server):
     [worker] = launch(database)
-    turn = held_turn(server, worker, chat := worker.new())
-    assert worker.say(chat, "winner").status_code == 200
+    turn = overtakable_turn(database, server, worker, chat := worker.new())
+    assert launch(database)[0].say(chat, "winner").status_code == 200
     server.release.set()
     assert turn.result().status_code == 409 and "again" in turn.result().text
     assert worker.said(chat) == ["winner"]

@@ -7,9 +7,14 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from state_persistence import _explain
-
-from .._shared.speakers import everyone
+from _state_persistence.autogen_internals.agents import (
+    model_client_of,
+    model_context_of,
+    workbenches_of,
+)
+from _state_persistence.autogen_internals.clients import api_key_of
+from _state_persistence.targets import everyone
+from state_persistence import explain
 
 _KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the request that is running.
 _LOGGERS = (
@@ -34,7 +39,7 @@ def hide_keys(target: Any) -> None:
 def log_failure(what: str, error: BaseException) -> None:
     cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
     keys = _longest_first(_KEYS.get([]) + _environments_keys())
-    logging.error("%s failed: %s", what, _explain(cause, keys))
+    logging.error("%s failed: %s", what, explain(cause, keys))
 
 
 def error_without_keys(text: str) -> str:
@@ -93,11 +98,11 @@ def _environments_keys() -> list[str]:
 
 def _keys_of(agent: Any) -> Iterator[object]:
     """build() may have given a key directly to a model or an MCP server."""
-    summarizer = getattr(getattr(agent, "_model_context", None), "_summarizer", None)
-    for model in (getattr(agent, "_model_client", None), summarizer):
+    summarizer = getattr(model_context_of(agent), "summarizer", None)
+    for model in (model_client_of(agent), summarizer):
         for client in clients_within(model):
-            yield getattr(getattr(client, "_client", None), "api_key", None)
-    for workbench in getattr(agent, "_workbench", []):
+            yield api_key_of(client)
+    for workbench in workbenches_of(agent):
         server = getattr(workbench, "server_params", None)
         settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
         for name, value in settings.items():

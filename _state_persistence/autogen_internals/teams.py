@@ -1,0 +1,129 @@
+"""What a team was built with, and what it holds between two runs.
+
+A team runs a manager, which has the thread and picks the speakers. It runs each participant in a
+container, here called a seat, which has the messages that this participant has not read yet.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autogen_agentchat.base import (
+    AndTerminationCondition,
+    ChatAgent,
+    OrTerminationCondition,
+    Team,
+    TerminationCondition,
+)
+from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage, MessageFactory
+from autogen_agentchat.teams import BaseGroupChat, GraphFlow, SelectorGroupChat
+from autogen_core import AgentId
+from autogen_core.model_context import ChatCompletionContext
+
+from .contexts import reset_context
+
+# ---- How it was built ----
+
+
+def participants_of(team: BaseGroupChat) -> list[ChatAgent | Team]:
+    return list(team._participants)
+
+
+def participant_names_of(team: BaseGroupChat) -> list[str]:
+    return list(team._participant_names)
+
+
+def speaking_name_of(target: ChatAgent | Team) -> str:
+    """Return the source of the target's own messages. A team's is the name of its manager."""
+    return getattr(target, "_group_chat_manager_name", target.name)
+
+
+def max_turns_of(team: BaseGroupChat) -> int | None:
+    return team._max_turns
+
+
+def termination_of(target: object) -> TerminationCondition | None:
+    return getattr(target, "_termination_condition", None)
+
+
+def conditions_within(
+    condition: AndTerminationCondition | OrTerminationCondition,
+) -> list[TerminationCondition]:
+    return list(condition._conditions)
+
+
+def message_factory_of(team: BaseGroupChat) -> MessageFactory:
+    """Return what the team reads its messages back with. Only it knows the custom types."""
+    return team._message_factory
+
+
+def message_classes_of(factory: MessageFactory) -> Mapping[str, type]:
+    """Return the classes by their names, for a reader that must not unpack each message."""
+    return factory._message_types
+
+
+def selector_prompt_of(team: SelectorGroupChat) -> str:
+    return team._selector_prompt
+
+
+def has_selector_func(target: object) -> bool:
+    return bool(getattr(target, "_selector_func", None))
+
+
+# ---- What it holds ----
+
+
+def is_running(team: BaseGroupChat) -> bool:
+    return team._is_running
+
+
+def is_set_up(team: BaseGroupChat) -> bool:
+    """Return whether the team has made its manager and its seats, as a run or a save does."""
+    return team._initialized
+
+
+async def manager_of(team: BaseGroupChat) -> Any:
+    address = AgentId(team._group_chat_manager_topic_type, team._team_id)
+    return await team._runtime.try_get_underlying_agent_instance(address)
+
+
+async def seats_of(team: BaseGroupChat) -> list[Any]:
+    if not team._initialized:
+        await team._init(team._runtime)
+    addresses = [AgentId(kind, team._team_id) for kind in team._participant_topic_types]
+    return [await team._runtime.try_get_underlying_agent_instance(each) for each in addresses]
+
+
+async def thread_of(team: BaseGroupChat) -> list[BaseAgentEvent | BaseChatMessage]:
+    """Return the team's own list of all its messages and events."""
+    thread: list[BaseAgentEvent | BaseChatMessage] = (await manager_of(team))._message_thread
+    return thread
+
+
+async def unread_by(team: BaseGroupChat, name: str) -> list[BaseChatMessage]:
+    """Return the team's own list of the messages that it hands to this participant next."""
+    seat = (await seats_of(team))[team._participant_names.index(name)]
+    unread: list[BaseChatMessage] = seat._message_buffer
+    return unread
+
+
+async def selector_context_of(team: SelectorGroupChat) -> ChatCompletionContext:
+    """Return what the selector's model reads."""
+    context: ChatCompletionContext = (await manager_of(team))._model_context
+    return context
+
+
+async def fired_groups_of(graph: GraphFlow) -> dict[str, set[str]]:
+    """Return the graph's own note of the groups of edges that have fired, by node."""
+    fired: dict[str, set[str]] = (await manager_of(graph))._triggered_activation_groups
+    return fired
+
+
+async def empty_thread(team: BaseGroupChat) -> None:
+    """Erase the team's thread, and what its selector has read of it.
+
+    reset() would also erase a selector's initial messages, and state that is never saved.
+    """
+    manager = await manager_of(team)
+    if manager._message_thread and isinstance(team, SelectorGroupChat):
+        await reset_context(manager._model_context)
+    manager._message_thread = []

@@ -1,0 +1,65 @@
+"""Read and write files, so that a crash or a power cut leaves each one whole."""
+
+import asyncio
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .documents import check_size
+
+
+def exists(path: str | Path) -> bool:
+    """Return whether the path exists. Path.exists() can take an error for a missing file."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def read(path: str | Path) -> bytes:
+    """Return the file's bytes. One that is over the size limit is refused unread."""
+    check_size(os.path.getsize(path))
+    return Path(path).read_bytes()
+
+
+async def store(path: Path, data: bytes) -> None:
+    """Call write() without blocking the event loop."""
+    # If the task is cancelled, `with` waits for the write, so the write ends before the lock does.
+    with ThreadPoolExecutor(1) as pool:
+        await asyncio.wrap_future(pool.submit(write, path, data))
+
+
+def write(path: Path, data: bytes) -> None:
+    """Replace the file in one step, and flush it to the disk."""
+    make_folder(path.parent)
+    # mkstemp gives each writer a file of its own, which only the owner can read.
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
+    try:
+        with open(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(handle)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    _flush_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder and its parents, and flush each new name to the disk."""
+    for each in [*reversed(folder.parents), folder]:
+        if not exists(each):
+            each.mkdir(exist_ok=True)
+            _flush_folder(each.parent)
+
+
+def _flush_folder(folder: Path) -> None:
+    """Make a new name in the folder survive a power cut. Windows has no such call."""
+    if os.name == "posix":
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

@@ -1,0 +1,71 @@
+"""The stored format: AutoGen's own state as JSON, with one more field for our metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import REPLAY_IT, UNWRAP_IT, StateError, as_state_errors
+from .text import to_json
+
+METADATA_FIELD = "state_persistence"
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+NO_STATE = "this is JSON, but not the state of an agent or a team."
+# The state of an agent that has paused at a tool call has this type, and its step in this field.
+UNFINISHED_TYPE = "UnfinishedTurnState"
+UNFINISHED_FIELD = "unfinished_turn"
+
+State = Mapping[str, Any]
+Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See setups.py.
+
+
+def serialize(state: State, setups: list[Setup], *, fast: bool) -> bytes:
+    """Return the document as bytes. Raise ValueError if it would not read back equal."""
+    if METADATA_FIELD in state:
+        raise ValueError(f"its own key {METADATA_FIELD} is reserved")
+    document = {**state, METADATA_FIELD: {"format": FORMAT, "setup": setups}}
+    _check_reads_back(document)
+    data = to_json(document, fast=fast)
+    check_size(len(data))
+    return data
+
+
+def parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[Setup]]:
+    """Split the data into AutoGen's state and our setups, of which a bare state has none."""
+    if not isinstance(data, bytes | bytearray | str):
+        kind = type(data).__name__
+        cure = f"Pass what snapshot() returned, not a {kind}."
+        raise StateError(f"{caller} takes JSON as bytes, but it was given a {kind}. {cure}")
+    check_size(len(data))
+    with as_state_errors("the state is empty, cut short or not JSON"):
+        state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
+    check_is_state(state)
+    if METADATA_FIELD not in state:
+        return state, []
+    with as_state_errors(f"the state's {METADATA_FIELD} key is malformed"):
+        metadata = state.pop(METADATA_FIELD)
+        if metadata["format"] > FORMAT:
+            raise StateError(f"format {metadata['format']} is newer than this script. Update it.")
+        if metadata["format"] != FORMAT or not metadata["setup"]:
+            raise ValueError("it has no known format, or no setup")
+        return state, metadata["setup"]
+
+
+def check_is_state(value: object) -> None:
+    """Refuse JSON that is no object, or an empty one."""
+    if not isinstance(value, dict) or not value:
+        hints: dict[type, str] = {str: UNWRAP_IT, list: REPLAY_IT}
+        raise StateError(NO_STATE + hints.get(type(value), ""))
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise StateError(f"the state has {size:,} bytes, which is over the limit of 256 MiB.")
+
+
+def _check_reads_back(document: State) -> None:
+    """Refuse a value that would come back from JSON as another."""
+    if document.get("type") == "AssistantAgentState":  # To save time: check_history() saw these.
+        document = {**document, "llm_context": {**document["llm_context"], "messages": []}}
+    if json.loads(to_json(document)) != document:
+        raise ValueError("JSON cannot carry a tuple, or a key that is not a string")

@@ -1,0 +1,41 @@
+"""StateError, and the advice that several errors give."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from .text import printable
+
+RECIPES = "state_persistence_recipes"
+BUILD_IT = "Make each agent, team, model context and memory inside build()."
+UPGRADE_IT = f" If an older AutoGen wrote it, convert it with python -m {RECIPES}.upgrade_state."
+UNWRAP_IT = f" If an app wrapped it, take it out with python -m {RECIPES}.upgrade_state."
+REPLAY_IT = f" If it is a log of messages, use {RECIPES}.replay."
+
+
+class StateError(Exception):
+    """The conversation cannot be saved or resumed exactly. The message says why."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It can quote a name from a file.
+
+
+@contextmanager
+def as_state_errors(problem: str, hint: str = "") -> Iterator[None]:
+    """Convert whatever goes wrong within to a StateError of one line."""
+    try:
+        yield
+    except (StateError, Warning):  # A warning is raised when the program makes warnings errors.
+        raise
+    except MemoryError:
+        raise StateError("there is too little free memory for a state of this size.") from None
+    except RecursionError:
+        raise StateError("the state is nested too deeply.") from None
+    except Exception as error:
+        cause = error.__cause__ or error
+        detail = f"{type(cause).__name__}: {cause}"
+        if isinstance(cause, ValidationError):  # Its own text is long and quotes the conversation.
+            first = cause.errors()[0]
+            detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise StateError(f"{problem} ({detail}).{hint}") from error
