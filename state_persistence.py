@@ -281,5 +281,6 @@ else:  # The library's names, for `from state_persistence import session`.
     from _state_persistence.files import load as load
     from _state_persistence.files import save as save
     from _state_persistence.files import session as session
+    from _state_persistence.images import image_from_bytes as image_from_bytes
     from _state_persistence.snapshots import restore as restore
     from _state_persistence.snapshots import snapshot as snapshot

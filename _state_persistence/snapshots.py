@@ -10,6 +10,7 @@ from autogen_core.model_context import ChatCompletionContext
 from .autogen_internals.classes import inherits
 from .documents import State, parse, serialize
 from .errors import UPGRADE_IT, StateError, as_state_errors
+from .images import keeping_images
 from .losses import LostPartWarning, cures_for_losses, left_out, unplaced_keys
 from .memories import fill_memories, unpack_memories
 from .parts import Part, parts_of
@@ -23,7 +24,7 @@ async def snapshot(target: Target) -> bytes:
 
     Raise StateError if the state could not be resumed exactly, as in the middle of a run.
     """
-    with as_state_errors("the state would not come back"):
+    with as_state_errors("the state would not come back"), keeping_images():
         state = await target.save_state()
         parts = await parts_of(target)
         check_state(target.name, state, like=state)
@@ -45,7 +46,8 @@ async def restore(target: Target, data: bytes, *, allow_changes: bool = False) -
     before = copy.deepcopy(await target.save_state())
     parts = await parts_of(target)
     _check_unused(target.name, parts)
-    with as_state_errors("the state is malformed", hint="" if setups else UPGRADE_IT):
+    hint = "" if setups else UPGRADE_IT
+    with as_state_errors("the state is malformed", hint=hint), keeping_images():
         if setups:
             check_setups(setups, parts, allow_changes)
         check_state(target.name, state, like=before)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import PIL.Image
 import pytest
-from autogen_agentchat.messages import MultiModalMessage, StructuredMessage
+from autogen_agentchat.messages import StructuredMessage
 from autogen_core import FunctionCall, Image
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 from autogen_core.model_context import UnboundedChatCompletionContext
@@ -214,16 +214,6 @@ async def test_a_teams_reply_with_a_set_is_saved_whatever_order_it_dumps_in():
         await restore(second := build(), await snapshot(first))
         manager = (await second.save_state())["agent_states"]["RoundRobinGroupChatManager"]
         assert sorted(manager["message_thread"][-1]["content"]["words"]) == sorted(words)
-
-
-async def test_a_snapshot_encodes_an_image_no_more_often_than_autogen_does():
-    picture = Image(PIL.Image.new("RGB", (2, 2)))
-    target = await talked(team(), MultiModalMessage(source="user", content=[picture]))
-    with mock.patch.object(picture.image, "save", wraps=picture.image.save) as encode:
-        await target.save_state()
-        plain = encode.call_count
-        await snapshot(target)
-    assert encode.call_count == 2 * plain > 0
 
 
 async def test_a_format_1_file_keeps_opening():

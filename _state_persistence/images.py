@@ -1,0 +1,202 @@
+"""Images that keep their bytes.
+
+AutoGen's Image holds only RGB pixels. It decodes each copy at each load, and encodes it again as
+PNG at each save and request. That is slow, and loses a photo's rotation and transparency.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from io import BytesIO
+
+import PIL.Image
+import PIL.ImageOps
+from autogen_core import Image
+
+from .autogen_internals.images import Decode, Encode, wrap_image_coding
+
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+_MAX_PIXELS = 80_000_000  # Just below the size at which Pillow suspects an attack.
+
+
+def image_from_bytes(data: bytes) -> Image:
+    """Return an AutoGen Image that is sent and saved as these very bytes.
+
+    So it keeps its size, its rotation and its transparency, and also a photo's location. Raise
+    ValueError if `data` is no PNG, JPEG, GIF or WebP, is damaged, or has over 80 million pixels.
+    """
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise ValueError(f"image_from_bytes takes a file's bytes, not a {type(data).__name__}")
+    data = bytes(data)
+    if _mime_type(data) is None:
+        raise ValueError("the data is no PNG, JPEG, GIF or WebP image")
+    _check_image(data)
+    return KeptImage(base64.b64encode(data).decode())
+
+
+def mime_type_of(text: str) -> str | None:
+    """Return the type of an image in base64, or None if it is no PNG, JPEG, GIF or WebP."""
+    with suppress(ValueError):
+        return _mime_type(base64.b64decode(text[:16]))
+    return None
+
+
+class KeptImage(Image):
+    """An Image that holds its file in base64, and decodes it only when asked for its pixels."""
+
+    _text = ""
+    _pixels: PIL.Image.Image | None = None
+    _digest = b""  # Of the pixels that the text stands for. They can be changed in place.
+
+    def __init__(self, image: PIL.Image.Image | str) -> None:
+        """Take a file in base64, which this does not check, or pixels as AutoGen's class does."""
+        if isinstance(image, str):
+            self._text = image
+        else:
+            super().__init__(image)
+
+    @property
+    def image(self) -> PIL.Image.Image:
+        if self._pixels is None:
+            self._pixels = _decode(base64.b64decode(self._text))
+            self._digest = _digest(self._pixels)
+        return self._pixels
+
+    @image.setter
+    def image(self, pixels: PIL.Image.Image) -> None:
+        self._pixels = pixels
+
+    def to_base64(self) -> str:
+        if self._pixels is not None and (digest := _digest(self._pixels)) != self._digest:
+            file = BytesIO()
+            self._pixels.save(file, format="PNG")
+            self._text, self._digest = base64.b64encode(file.getvalue()).decode(), digest
+        return self._text
+
+    @property
+    def data_uri(self) -> str:
+        text = self.to_base64()  # AutoGen would decode all of it, only to tell its type.
+        return f"data:{mime_type_of(text)};base64,{text}"
+
+    def __repr__(self) -> str:
+        return "<image>"  # A selector's prompt shows this, so it must not hold an address.
+
+
+# ---- Within a save or a load ----
+
+
+@dataclass
+class _Scope:
+    is_open: bool = True  # A task that starts within the scope can outlive it.
+    texts: dict[Image, str] = field(default_factory=dict)
+
+
+_SCOPE: ContextVar[_Scope | None] = ContextVar("images", default=None)
+
+
+@contextmanager
+def keeping_images() -> Iterator[None]:
+    """Within the block, AutoGen reads an image as a KeptImage, and encodes each image only once.
+
+    This works on AutoGen's class and not on a state, so it also reaches the images in the state of
+    a custom agent or context, whose load_state() still gets plain JSON. Other tasks see no change.
+    """
+    token = _SCOPE.set(scope := _Scope())
+    try:
+        yield
+    finally:
+        scope.is_open = False
+        scope.texts.clear()
+        _SCOPE.reset(token)
+
+
+def _from_base64(text: str, decode: Decode) -> Image:
+    scope = _SCOPE.get()
+    if not (scope and scope.is_open and mime_type_of(text)):
+        return decode(text)
+    return KeptImage(text) if _looks_whole(text) else image_from_bytes(base64.b64decode(text))
+
+
+def _to_base64(image: Image, encode: Encode) -> str:
+    scope = _SCOPE.get()
+    if not (scope and scope.is_open):
+        return encode(image)
+    if image not in scope.texts:
+        scope.texts[image] = encode(image)
+    return scope.texts[image]
+
+
+wrap_image_coding(_from_base64, _to_base64)
+
+
+# ---- The files ----
+
+
+def _mime_type(data: bytes) -> str | None:
+    return next((kind for kind, start in _SIGNATURES.items() if start.match(data)), None)
+
+
+def _looks_whole(text: str) -> bool:
+    """Return whether a stored image shows no sign of an edit. Only a PNG has a fixed end."""
+    if len(text) % 4 or "\n" in text:
+        return False
+    return mime_type_of(text) != "image/png" or b"IEND" in base64.b64decode(text[-16:])
+
+
+def _check_image(data: bytes) -> None:
+    """Refuse a file that a provider would reject, with as little decoding as its format allows."""
+    too_large = ValueError(f"the image has more than {_MAX_PIXELS:,} pixels")
+    try:
+        file = _open(data)
+        if file.width * file.height <= _MAX_PIXELS:
+            if file.format == "PNG":
+                file.verify()  # It has checksums.
+            else:
+                file.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+                file.load()
+            return
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise too_large from None
+    except Exception as error:  # Pillow raises many kinds, even SyntaxError.
+        raise ValueError("the image is damaged or cut short") from error
+    raise too_large
+
+
+def _decode(data: bytes) -> PIL.Image.Image:
+    """Return the pixels as a viewer shows them, so that an edit loses no more than the file."""
+    file = _open(data)
+    PIL.ImageOps.exif_transpose(file, in_place=True)
+    return file.convert("RGBA" if file.has_transparency_data else "RGB")
+
+
+def _open(data: bytes) -> PIL.Image.Image:
+    if _mime_type(data) == "image/png":
+        data = _without_colour_profile(data)
+    return PIL.Image.open(BytesIO(data), formats=_FORMATS)
+
+
+def _without_colour_profile(png: bytes) -> bytes:
+    """Cut out a PNG's iCCP chunk. Pillow writes one of any size, but opens none over 1 MiB."""
+    start = 8
+    while (kind := png[start + 4 : start + 8]) not in (b"IDAT", b""):
+        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
+        if kind == b"iCCP":
+            return png[:start] + png[end:]
+        start = end
+    return png
+
+
+def _digest(pixels: PIL.Image.Image) -> bytes:
+    digest = hashlib.sha256(repr((pixels.mode, pixels.size, pixels.getpalette())).encode())
+    digest.update(pixels.tobytes())
+    return digest.digest()
