@@ -24,6 +24,10 @@ class SavesWithinBlock:
 
     block: Block | None = None
 
+    def enter_block(self, block: Block) -> None:
+        """Note the block. A subclass may refuse it here, before any turn."""
+        self.block = block
+
 
 @asynccontextmanager
 async def open_block(
@@ -39,7 +43,7 @@ async def open_block(
         await claim(target, own_claim, is_new)
         for each in everyone(target):
             if isinstance(each, SavesWithinBlock):
-                each.block = block
+                each.enter_block(block)
         if is_new:  # List its tools, as restore() does, in case their server dies before the save.
             await target.save_state()
             await parts_of(target)

@@ -1,6 +1,7 @@
 """What an agent was built with. An agent that has no such thing gives None or an empty list."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
@@ -29,6 +30,16 @@ def model_client_of(agent: object) -> ChatCompletionClient | None:
     return getattr(agent, "_model_client", None)
 
 
+@contextmanager
+def using_model_client(agent: Any, client: object) -> Iterator[None]:
+    """Give an agent, or Magentic-One's manager, another model client for a while."""
+    own, agent._model_client = agent._model_client, client
+    try:
+        yield
+    finally:
+        agent._model_client = own
+
+
 def model_context_of(target: object) -> ChatCompletionContext | None:
     """Return an agent's model context, or the one that a selector team was given."""
     context = getattr(target, "_model_context", None)
@@ -51,6 +62,11 @@ def handoff_schemas_of(agent: AssistantAgent) -> list[Mapping[str, Any]]:
 def handoff_targets_of(agent: object) -> dict[str, str]:
     """Return whom each of the agent's handoffs leads to, by the name of its tool."""
     return {name: each.target for name, each in getattr(agent, "_handoffs", {}).items()}
+
+
+def handoff_texts_of(agent: AssistantAgent, target: str) -> list[str]:
+    """Return the message of each of the agent's handoffs that leads to this target."""
+    return [each.message for each in agent._handoffs.values() if each.target == target]
 
 
 def inner_team_of(society: SocietyOfMindAgent) -> Team:

@@ -1,4 +1,18 @@
-"""The settings of a model client."""
+"""The settings of a model client, and what Anthropic's client does not pass on."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from .classes import kinds
+
+
+def clients_within(model: Any) -> Iterator[Any]:
+    """Yield the model client, and each one that it wraps, as a ChatCompletionCache does."""
+    yield model
+    if inner := getattr(model, "__dict__", {}).get("client"):
+        yield from clients_within(inner)
 
 
 def api_key_of(client: object) -> object:
@@ -6,7 +20,50 @@ def api_key_of(client: object) -> object:
     return getattr(getattr(client, "_client", None), "api_key", None)
 
 
-def has_thinking_on(client: object) -> bool:
-    """Return whether an Anthropic client asks its model to think."""
-    thinking = getattr(client, "_create_args", {}).get("thinking") or {"type": "disabled"}
-    return bool(thinking.get("type") != "disabled")
+def is_anthropics(client: object) -> bool:
+    return "BaseAnthropicChatCompletionClient" in kinds(client)
+
+
+def thinking_of(client: object) -> str | None:
+    """Return the type of thinking that an Anthropic client asks for, such as "disabled"."""
+    thinking = getattr(client, "_create_args", {}).get("thinking")
+    return str(thinking.get("type")) if thinking else None
+
+
+def remind_of_tools(model: object, schemas: Sequence[Mapping[str, Any]]) -> None:
+    """Set the tools that Anthropic's client repeats in a request that has none of its own."""
+    for client in filter(is_anthropics, clients_within(model)):
+        from autogen_ext.models.anthropic._anthropic_client import convert_tools  # An extra.
+
+        client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
+
+
+def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
+    """Return a twin of Anthropic's client that shows each raw message or event to a listener.
+
+    The client mixes thinking with text, and drops the reason for a refusal. Other chats share it,
+    so it stays as it is. The twin has the very same attributes, such as its count of tokens.
+    """
+
+    async def events(stream: Any) -> AsyncIterator[Any]:
+        async for event in stream:
+            listener(event)
+            yield event
+
+    async def create(**request: Any) -> Any:
+        reply = await client._client.messages.create(**request)
+        if request.get("stream"):
+            return events(reply)
+        listener(reply)
+        return reply
+
+    twin: Any = object.__new__(_twin_class(client.__class__))
+    twin.__dict__ = vars(client)
+    twin._client = SimpleNamespace(messages=SimpleNamespace(create=create))
+    return twin
+
+
+@cache
+def _twin_class(kind: type) -> type:
+    """Return a subclass that keeps its SDK in a slot, and so outside the shared attributes."""
+    return type(kind.__name__, (kind,), {"__slots__": ("_client",)})

@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 from autogen_agentchat.base import ChatAgent, Team
@@ -14,10 +15,19 @@ from autogen_agentchat.teams import (
     RoundRobinGroupChat,
     SelectorGroupChat,
 )
-from autogen_agentchat.teams._group_chat._events import GroupChatPause
-from autogen_core import CancellationToken
+from autogen_agentchat.teams._group_chat._events import (
+    GroupChatPause,
+    GroupChatRequestPublish,
+    GroupChatStart,
+)
+from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrator import (
+    MagenticOneOrchestrator,
+)
+from autogen_core import CancellationToken, MessageContext
 
 from .teams import manager_of, seats_of
+
+_Handler = Callable[[Any, MessageContext], Awaitable[Any]]
 
 # ---- A pause ----
 
@@ -36,33 +46,40 @@ async def pausable(
     begins with those from before the pause, and it grows as the run goes on.
     """
     seats, manager = await seats_of(team), await manager_of(team)
-    for seat in seats:
-        _end_the_run_at_a_pause(seat, manager)
     if first_speaker:
         _select_first(manager, first_speaker)
     _count_across_pauses(manager, batches)
     try:
-        yield
+        with _intercepting(seats, partial(_end_the_run_at_a_pause, manager)):
+            yield
     finally:
-        for seat in seats:
-            del seat.on_message_impl
         del manager._apply_termination_condition
         vars(manager).pop("select_speaker", None)
         await forget_the_run(team)
 
 
-def _end_the_run_at_a_pause(seat: Any, manager: Any) -> None:
-    handle = seat.on_message_impl
+async def _end_the_run_at_a_pause(
+    manager: Any, seat: Any, handle: _Handler, message: Any, ctx: MessageContext
+) -> Any:
+    try:
+        return await handle(message, ctx)
+    except Pause as pause:
+        # The manager ignores this. Once it has answered, it has passed on the agent's events.
+        await seat.send_message(GroupChatPause(), manager.id)
+        await manager._signal_termination(StopMessage(content=str(pause), source=manager._name))
 
-    async def on_message_impl(message: Any, ctx: Any) -> Any:
-        try:
-            return await handle(message, ctx)
-        except Pause as pause:
-            # The manager ignores this. Once it has answered, it has passed on the agent's events.
-            await seat.send_message(GroupChatPause(), manager.id)
-            await manager._signal_termination(StopMessage(content=str(pause), source=manager._name))
 
-    seat.on_message_impl = on_message_impl
+@contextmanager
+def _intercepting(receivers: list[Any], intercept: Callable[..., Awaitable[Any]]) -> Iterator[None]:
+    """Send each message for these receivers to intercept(receiver, handle, message, ctx)."""
+    handlers = [each.on_message_impl for each in receivers]
+    for each, handle in zip(receivers, handlers, strict=True):
+        each.on_message_impl = partial(intercept, each, handle)
+    try:
+        yield
+    finally:
+        for each, handle in zip(receivers, handlers, strict=True):
+            each.on_message_impl = handle
 
 
 def _select_first(manager: Any, name: str) -> None:
@@ -117,16 +134,49 @@ async def restart_at(team: BaseGroupChat, name: str) -> None:
 # ---- A run that was cut short ----
 
 
+@asynccontextmanager
+async def silent_after_a_cancel(teams: list[BaseGroupChat]) -> AsyncIterator[None]:
+    """Drop each message that would start work for a run whose token is cancelled.
+
+    AutoGen delivers the messages that are on their way, and so asks a model after the cancel.
+    """
+    receivers = []
+    for team in teams:
+        receivers += [*await seats_of(team), await manager_of(team)]
+    with _intercepting(receivers, _unless_cancelled):
+        yield
+
+
+async def _unless_cancelled(
+    receiver: Any, handle: _Handler, message: Any, ctx: MessageContext
+) -> Any:
+    starts_work = (
+        isinstance(message, GroupChatRequestPublish)
+        or (isinstance(message, GroupChatStart) and ctx.is_rpc)  # Else it only passes the task on.
+        or isinstance(receiver, MagenticOneOrchestrator)  # It asks its model after each answer.
+    )
+    if starts_work and ctx.cancellation_token.is_cancelled():
+        return None
+    return await handle(message, ctx)
+
+
 def works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
-    """Return whether the task is a speaker or a tool of the run that has this token."""
-    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
-    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
-    return token is of_a_speaker or token is names.get("cancellation_token")
+    """Return whether the task is a speaker or a tool of the run that has this token.
+
+    A message on its way is neither. If that were cancelled, only some participants would have it.
+    """
+    work: Any = task.get_coro()
+    names = inspect.getcoroutinelocals(work)
+    if context := names.get("message_context"):
+        has_begun = inspect.getcoroutinestate(work) != inspect.CORO_CREATED
+        is_at_work = has_begun and work.__name__ != "_process_publish"
+        return is_at_work and token is getattr(context, "cancellation_token", None)
+    return token is names.get("cancellation_token")
 
 
-async def forget_the_run(team: ChatAgent | Team) -> None:
+async def forget_the_run(team: BaseGroupChat) -> None:
     """Clear what a run that was cut short has left behind. It would hang the team's next one."""
-    if not isinstance(team, BaseGroupChat) or not team._initialized or team._is_running:
+    if not team._initialized or team._is_running:
         return
     if team._embedded_runtime:
         runtime: Any = team._runtime
@@ -135,7 +185,7 @@ async def forget_the_run(team: ChatAgent | Team) -> None:
     while not team._output_message_queue.empty():
         team._output_message_queue.get_nowait()
     manager = await manager_of(team)
-    if manager._active_speakers and manager._termination_condition:
+    if manager._termination_condition:  # Else it would count this run's messages in the next one.
         await manager._termination_condition.reset()
     manager._active_speakers.clear()
 

@@ -15,11 +15,16 @@ from autogen_agentchat.messages import BaseChatMessage, ThoughtEvent, ToolCallRe
 from autogen_core import CancellationToken
 from autogen_core.models import ChatCompletionClient, CreateResult, RequestUsage
 
+from _state_persistence.autogen_internals.agents import handoff_schemas_of
+from _state_persistence.autogen_internals.clients import remind_of_tools
 from _state_persistence.autogen_internals.runs import Pause
+from _state_persistence.blocks import Block
 from _state_persistence.documents import UNFINISHED_FIELD, UNFINISHED_TYPE
 from _state_persistence.errors import RECIPES, StateError
 from _state_persistence.targets import directly_within
+from _state_persistence.workbenches import schemas_of
 
+from .checks import check_places
 from .steps import WAITING, Call, CanPause, Step
 from .turns import Run
 
@@ -62,6 +67,11 @@ class PausingAgent(CanPause, AssistantAgent):
         self.rules: dict[str, _Rule] = dict.fromkeys(runs_once, False) | dict(needs_approval)
         self.step: Step | None = None
         self.current_run: Run | None = None  # Only while our run() is at work.
+
+    def enter_block(self, block: Block) -> None:
+        assert block.target
+        check_places(block.target)  # Within a tool, a later refusal would become the tool's result.
+        super().enter_block(block)
 
     async def on_messages_stream(
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
@@ -131,8 +141,16 @@ class PausingAgent(CanPause, AssistantAgent):
     async def _execute_tool_call(self, tool_call: Any, **_: Any) -> Any:  # type: ignore[override]
         return tool_call, next(self._results)
 
+    async def _reflect_on_tool_use_flow(self, **arguments: Any) -> _Items:  # type: ignore[override]
+        """AutoGen's reflection. After a pause, Anthropic's client has forgotten its last tools."""
+        schemas = [each for bench in self._workbench for each in await schemas_of(bench)]
+        remind_of_tools(self._model_client, [*schemas, *handoff_schemas_of(self)])
+        async for item in super()._reflect_on_tool_use_flow(**arguments):
+            yield item
+
     def _judge(self, step: Step, run: Run) -> None:
         for call in step.with_status("free"):
+            call.is_handoff = call.request.name in self._handoffs
             if call.request.name in self.rules:
                 call.tool_hash = run.tool_hashes[self.name][call.request.name]
                 if _must_ask(self.rules[call.request.name], call.request.arguments):
@@ -190,6 +208,8 @@ class PausingAgent(CanPause, AssistantAgent):
         step = None
         if turn := state.get(UNFINISHED_FIELD):
             step = Step.model_validate(turn["step"])
+            for call in step.calls:
+                call.is_handoff |= call.request.name in self._handoffs
             state = {**state, "llm_context": turn["llm_context"]}
         await super().load_state(state)
         self.step = step

@@ -5,7 +5,7 @@ from typing import Any
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat, RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from _state_persistence.autogen_internals.agents import workbenches_of
+from _state_persistence.autogen_internals.agents import handoff_targets_of, workbenches_of
 from _state_persistence.autogen_internals.teams import unread_by
 from _state_persistence.blocks import Store
 from _state_persistence.errors import StateError
@@ -18,6 +18,10 @@ from .steps import pausing_agents, unfinished_agents
 
 class ChangedToolError(StateError):
     """The tool is no longer the one whose call a person approved."""
+
+
+class RemovedHandoffError(StateError):
+    """The reply that paused also hands off, and the agent has lost that handoff."""
 
 
 def check_places(target: ChatAgent | Team) -> None:
@@ -79,4 +83,8 @@ async def _checked_tools(agent: Any) -> dict[str, str]:
         if hashes.get(call.request.name) != call.tool_hash:
             change = f"{agent.name}'s tool {call.request.name} has changed since it was called."
             raise ChangedToolError(f"{change} Deny the call, or abandon the turn.")
+    for call in agent.step.with_status("done") if agent.step else []:
+        if call.is_handoff and call.request.name not in handoff_targets_of(agent):
+            change = f"{agent.name}'s handoff {call.request.name} was removed after it was called."
+            raise RemovedHandoffError(f"{change} Abandon the turn.")
     return hashes

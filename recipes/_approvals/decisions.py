@@ -4,7 +4,6 @@ from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_core.models import FunctionExecutionResultMessage
 
-from _state_persistence.autogen_internals.agents import handoff_targets_of
 from _state_persistence.autogen_internals.runs import restart_at
 from _state_persistence.autogen_internals.teams import unread_by
 from _state_persistence.errors import StateError
@@ -35,8 +34,8 @@ async def abandon_turn(target: ChatAgent | Team) -> None:
     for agent in unfinished_agents(target):
         store_of(target)
         step = agent.step
-        for call in step.calls:  # A handoff has its result early, but it happens only at the end.
-            if call.status != "done" or call.request.name in handoff_targets_of(agent):
+        for call in step.calls:
+            if call.status != "done" or call.is_handoff:
                 call.refuse(_ABANDONED)
         results = FunctionExecutionResultMessage(content=step.results())
         await agent.model_context.add_message(results)

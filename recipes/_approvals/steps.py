@@ -13,6 +13,7 @@ from _state_persistence.blocks import SavesWithinBlock
 from _state_persistence.targets import everyone
 
 WAITING = "A tool call waits for approval."
+_HANDOFF = "transfer_to_"
 _INTERRUPTED = "This call was interrupted, and may have taken effect."
 
 
@@ -33,6 +34,9 @@ class Call(BaseModel):
     id: str | None = None  # Ours, while it waits. A model's own ids can repeat.
     tool_hash: str | None = None  # Of a guarded tool's schema, when the model made the call.
     may_have_run: bool = False
+    # It has its result early, but it happens only when all calls have theirs. A stored call that
+    # lacks this field is known by AutoGen's name for a handoff.
+    is_handoff: bool = Field(default_factory=lambda call: call["request"].name.startswith(_HANDOFF))
     result: FunctionExecutionResult | None = None
 
     def wait(self) -> None:

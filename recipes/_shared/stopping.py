@@ -7,27 +7,36 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
-from _state_persistence.autogen_internals.runs import forget_the_run, works_for
+from _state_persistence.autogen_internals.runs import (
+    forget_the_run,
+    silent_after_a_cancel,
+    works_for,
+)
 from _state_persistence.targets import everyone
 
 _Result = TypeVar("_Result")
+_AUTOGENS_LOG = logging.getLogger("autogen_core")
 
 
 async def stoppable(
     target: ChatAgent | Team, work: Callable[[CancellationToken], Coroutine[Any, Any, _Result]]
 ) -> _Result:
     """Run the target through work(token). After a cancel or an error, nothing of it runs on."""
-    token = _Token()
-    run = asyncio.create_task(work(token))
-    try:
-        return await asyncio.shield(run)
-    except (Exception, asyncio.CancelledError):
-        if not isinstance(target, Team):  # A team's run has to see its speakers end.
-            run.cancel()
-        await uninterrupted(_stop(target, run, token))
-        raise
+    teams = [each for each in everyone(target) if isinstance(each, BaseGroupChat)]
+    async with silent_after_a_cancel(teams):
+        token = _Token()
+        run = asyncio.create_task(work(token))
+        stop = _Stop(run, token, is_a_team=isinstance(target, Team))
+        try:
+            await _EndOf(run, on_cancel=stop.begin)
+            return run.result()
+        except (Exception, asyncio.CancelledError):
+            stop.begin()
+            await uninterrupted(stop.finish(teams))
+            raise
 
 
 async def until_cancelled(
@@ -66,24 +75,54 @@ class _Token(CancellationToken):
         return future
 
 
-async def _stop(target: ChatAgent | Team, run: asyncio.Task[Any], token: CancellationToken) -> None:
-    def is_no_cancel(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+class _EndOf(asyncio.Future[None]):
+    """Waits for a task. It hears a cancel at once, and `except` only some steps later."""
 
-    logger = logging.getLogger("autogen_core")  # It would log each cancel as an error.
-    logger.addFilter(is_no_cancel)
-    try:
-        token.cancel()
-        stopped = {run}
-        while True:  # A message that was on its way can still start a speaker.
-            for each in asyncio.all_tasks() - stopped:
-                if works_for(each, token):
-                    each.cancel()
-                    stopped.add(each)
-            if all(each.done() for each in stopped):
-                break
-            await asyncio.wait(stopped, timeout=0.01)
-        for team in everyone(target):
-            await forget_the_run(team)
-    finally:
-        logger.removeFilter(is_no_cancel)
+    def __init__(self, task: asyncio.Task[Any], on_cancel: Callable[[], None]) -> None:
+        super().__init__()
+        self.on_cancel = on_cancel
+        task.add_done_callback(self._end)
+
+    def _end(self, _task: object) -> None:
+        if not self.done():
+            self.set_result(None)
+
+    def cancel(self, msg: Any = None) -> bool:
+        self.on_cancel()
+        return super().cancel(msg)
+
+
+class _Stop:
+    """Cancels a run with its speakers and its tools, and waits until all have ended."""
+
+    def __init__(self, run: asyncio.Task[Any], token: CancellationToken, is_a_team: bool) -> None:
+        self.run, self.token, self.is_a_team = run, token, is_a_team
+        self.tasks = {run}
+
+    def begin(self) -> None:
+        if self.token.is_cancelled():
+            return
+        _AUTOGENS_LOG.addFilter(self._is_no_cancel)  # It would log each cancel as an error.
+        if not self.is_a_team:  # A team's run has to see its speakers end.
+            self.run.cancel()
+        self.token.cancel()
+        self._cancel_the_rest()
+
+    async def finish(self, teams: list[BaseGroupChat]) -> None:
+        try:
+            while not all(each.done() for each in self.tasks):
+                await asyncio.wait(self.tasks, timeout=0.01)
+                self._cancel_the_rest()
+            for team in teams:
+                await forget_the_run(team)
+        finally:
+            _AUTOGENS_LOG.removeFilter(self._is_no_cancel)
+
+    def _cancel_the_rest(self) -> None:
+        for each in asyncio.all_tasks(self.run.get_loop()) - self.tasks:
+            if works_for(each, self.token):
+                each.cancel()
+                self.tasks.add(each)
+
+    def _is_no_cancel(self, record: logging.LogRecord) -> bool:
+        return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)

@@ -12,7 +12,7 @@ from _state_persistence.autogen_internals.agents import (
     model_context_of,
     workbenches_of,
 )
-from _state_persistence.autogen_internals.clients import api_key_of
+from _state_persistence.autogen_internals.clients import api_key_of, clients_within
 from _state_persistence.targets import everyone
 from state_persistence import explain
 
@@ -69,13 +69,6 @@ def overlap(text: str, word: str) -> str:
 
 def calls_without_keys(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{**call, "arguments": words_without_keys(call["arguments"])} for call in pending]
-
-
-def clients_within(model: Any) -> Iterator[Any]:
-    """The model client, and each one that it wraps, as a ChatCompletionCache does."""
-    yield model
-    if inner := getattr(model, "__dict__", {}).get("client"):
-        yield from clients_within(inner)
 
 
 def _known_keys() -> list[str]:

@@ -27,7 +27,8 @@ from _state_persistence.autogen_internals.teams import (
 from _state_persistence.targets import everyone
 
 from .api_keys import words_without_keys
-from .view import handoff_names, speakers, unwrapped, words_beside_a_handoff, words_of
+from .reasoning import without_reasoning
+from .speakers import handoff_names, speakers, unwrapped, words_of, words_of_a_thought
 
 # Any other class may have put inner messages beside its reply.
 _KNOWN = (AssistantAgent, CodeExecutorAgent, SocietyOfMindAgent, UserProxyAgent)
@@ -105,6 +106,6 @@ def _of_a_lone_agent(agent: Any, history: list[dict[str, Any]]) -> _Said:
             continue
         elif isinstance(content, list):
             if any(call["name"] in handoff_targets_of(agent) for call in content):
-                yield agent.name, words_beside_a_handoff(message["thought"], agent)
+                yield agent.name, words_of_a_thought(message["thought"], agent)
         elif not is_from(following, "UserMessage", agent.name):  # Else code, and then its output.
-            yield agent.name, content
+            yield agent.name, without_reasoning(content)

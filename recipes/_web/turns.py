@@ -1,11 +1,10 @@
 """A turn of the web service: wait, load, run, save. And the request that stops one."""
 
 import asyncio
-from typing import Any
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.base import TaskResult
-from autogen_agentchat.teams import BaseGroupChat, Swarm
+from autogen_agentchat.teams import Swarm
 from autogen_core import CancellationToken
 from autogen_core.models import FunctionExecutionResult
 
@@ -17,7 +16,7 @@ from _state_persistence.text import reject_lone_surrogates
 from state_persistence import check_reply
 
 from .._approvals.decisions import abandon_turn, deny_call, waiting_call
-from .._approvals.steps import WAITING, pending_if_unfinished, unfinished_agents
+from .._approvals.steps import pending_if_unfinished, unfinished_agents
 from .._approvals.turns import take_turn
 from .._database.chats import Chat, Json, Row
 from .._database.holds import Hold, holding, stop_holder
@@ -29,7 +28,7 @@ from .errors import Refusal, as_http_errors, as_refusal
 from .old_rows import messages_in_the_state
 from .requests import Request
 from .service import Service, found, with_pending
-from .view import Emit, Speaker, handoff_names, watch
+from .speakers import Audience, Emit
 
 
 async def answer(service: Service, chat: Chat, request: Request, emit: Emit) -> Json:
@@ -148,26 +147,18 @@ class _ServedTurn:
         return "The turn is stored as unfinished. To go on, send the same request with its key."
 
     async def _watch_a_run(self, task: chat.BaseChatMessage | None) -> TaskResult:
-        target, agents = self.target, handoff_names(self.target)
-        if isinstance(target, BaseGroupChat):
-            lone = None
-            await watch(target, self._show, agents)
-        else:
-            lone = Speaker(target, self._show, agents)
-
-        async def read(item: Any) -> None:
-            if lone:
-                lone.hear(item)
-
-        result = await take_turn(target, task, read, _censored, output_task_messages=False)
-        if lone and result.stop_reason != WAITING:  # Its Response is its last message.
-            for message in result.messages[-1:]:
-                if isinstance(message, chat.BaseChatMessage):
-                    lone.answer(message)
-        return result
+        with Audience(self.target, self._show, bool(self.request.decisions)) as audience:
+            await audience.listen()
+            result = await take_turn(
+                self.target, task, audience.hear, _censored, output_task_messages=False
+            )
+            audience.end(result.messages, result.stop_reason)
+            return result
 
     def _show(self, name: str, data: Json) -> None:
         if name == "message":
+            if not data["content"].strip():
+                return
             self.reply = data["content"]
             reject_lone_surrogates(self.reply)
             self.unsaved.append(data)

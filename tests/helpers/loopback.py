@@ -27,6 +27,24 @@ def in_chunks(body):
     return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
 
 
+def claude_says(request, *blocks, stop_reason="end_turn"):
+    """Anthropic's answer with these blocks, as a stream if the request asks for one."""
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "usage": usage}
+    if not request.get("stream"):
+        return 200, {**message, "content": blocks, "stop_reason": stop_reason}
+    items = [{"type": "message_start", "message": {**message, "content": []}}]
+    for index, block in enumerate(blocks):
+        delta = {**block, "type": f"{block['type']}_delta"}
+        if block["type"] == "tool_use":
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        items.append({"type": "content_block_start", "index": index, "content_block": block})
+        items.append({"type": "content_block_delta", "index": index, "delta": delta})
+        items.append({"type": "content_block_stop", "index": index})
+    items.append({"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": usage})
+    return 200, "".join(f"event: {item['type']}\ndata: {json.dumps(item)}\n\n" for item in items)
+
+
 def recall(request):
     said = " ".join(message["content"] for message in request["messages"])
     colors = re.findall(r"color is (\w+)", said)

@@ -9,7 +9,7 @@ from autogen_agentchat.messages import ModelClientStreamingChunkEvent, TextMessa
 from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import AssistantMessage, UserMessage
-from loopback import completion
+from loopback import claude_says, completion
 from scenes import SCENES, asking, fan_out, society, swarm
 from serving import Script, lines, listed, new, say, serving, speaker
 from stateful import coder, full_agent
@@ -182,10 +182,6 @@ async def test_no_chunk_of_reasoning_is_sent_wherever_the_tags_are_cut(seed):
     assert "".join(chunk.removeprefix("a: ") for chunk in chunks) == "1 < 2 <thin and <"
 
 
-def as_events(items):
-    return "".join(f"event: {item.get('type')}\ndata: {json.dumps(item)}\n\n" for item in items)
-
-
 async def test_the_reasoning_that_openais_client_streams_is_not_sent(server, monkeypatch):
     deltas = [{"reasoning_content": "Secret"}, {"reasoning_content": " too."}, {"content": "Hi."}]
     choices = [{"index": 0, "delta": delta, "finish_reason": "stop"} for delta in deltas]
@@ -200,23 +196,11 @@ async def test_the_reasoning_that_openais_client_streams_is_not_sent(server, mon
 
 def claude(request):
     """It thinks if it is asked to, and then asks the person."""
-    usage = {"input_tokens": 1, "output_tokens": 1}
-    message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "usage": usage}
     blocks = [{"type": "text", "text": "May I?"}]
     if request.get("thinking", {}).get("type") == "enabled":
         blocks.insert(0, {"type": "thinking", "thinking": "Secret.", "signature": "s"})
-    blocks.append({"type": "tool_use", "id": "c", "name": "transfer_to_user", "input": {}})
-    if not request.get("stream"):
-        return 200, {**message, "content": blocks, "stop_reason": "tool_use"}
-    items = [{"type": "message_start", "message": {**message, "content": []}}]
-    for index, block in enumerate(blocks):
-        delta = {**block, "type": f"{block['type']}_delta"}
-        if block["type"] == "tool_use":
-            delta = {"type": "input_json_delta", "partial_json": "{}"}
-        items.append({"type": "content_block_start", "index": index, "content_block": block})
-        items.append({"type": "content_block_delta", "index": index, "delta": delta})
-        items.append({"type": "content_block_stop", "index": index})
-    return 200, as_events(items)
+    handoff = {"type": "tool_use", "id": "c", "name": "transfer_to_user", "input": {}}
+    return claude_says(request, *blocks, handoff)
 
 
 @pytest.mark.parametrize("streams", [False, True])

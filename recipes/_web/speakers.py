@@ -1,0 +1,246 @@
+"""What the person may see of a turn. This is the allow-list, and all else is private:
+
+- each participant's Response.chat_message, in nested teams too;
+- the words that come with a handoff to the person, or with a call that waits for approval;
+- Magentic-One's final answer;
+- an assistant's own chunks.
+
+None of these shows a model's reasoning. A team's stream does not say who is within whom, so this
+listens at each participant's seat.
+"""
+
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+from autogen_agentchat import messages as chat
+from autogen_agentchat.agents import (
+    AssistantAgent,
+    CodeExecutorAgent,
+    MessageFilterAgent,
+    SocietyOfMindAgent,
+    UserProxyAgent,
+)
+from autogen_agentchat.base import Response
+from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat
+from autogen_core.models import AssistantMessage
+
+from _state_persistence.autogen_internals.agents import (
+    handoff_texts_of,
+    model_client_of,
+    using_model_client,
+    wrapped_agent_of,
+)
+from _state_persistence.autogen_internals.runs import on_final_answer, wrap_seated_agents
+from _state_persistence.autogen_internals.teams import manager_of
+from _state_persistence.targets import Target, everyone
+from _state_persistence.text import reject_lone_surrogates
+
+from .._approvals.steps import WAITING, pending_calls, unfinished_agents
+from .api_keys import error_without_keys, start_of_a_key, words_without_keys
+from .models import WatchedModel, thoughts_are_words
+from .reasoning import ChunksWithoutReasoning, without_reasoning
+
+Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
+_SUB_AGENT = re.compile(r"^([\w-]+: )(?=\s*<think>)", re.MULTILINE)  # As an AgentTool names it.
+WITH_A_MODEL = (AssistantAgent, CodeExecutorAgent, SocietyOfMindAgent)
+
+
+def speakers(target: Target) -> list[Any]:
+    """Return the agents that take part, and not those within a tool, a society or a filter."""
+    return [each for each in everyone(target, _is_a_team) if not _is_a_team(each)]
+
+
+def handoff_names(target: Target) -> set[str]:
+    """Return the names of the agents. A handoff to any other name is one to the person."""
+    return {each.name for each in speakers(target) if not isinstance(each, UserProxyAgent)}
+
+
+def unwrapped(agent: Any) -> Any:
+    """Return the agent within a filter, which passes on all that this agent says."""
+    return unwrapped(wrapped_agent_of(agent)) if isinstance(agent, MessageFilterAgent) else agent
+
+
+def _is_a_team(target: object) -> bool:
+    return isinstance(target, BaseGroupChat)
+
+
+class Audience(ExitStack):
+    """Emits what a target says in public during one run. A message's words can be empty."""
+
+    def __init__(self, target: Target, emit: Emit, has_decided: bool) -> None:
+        super().__init__()
+        self.target, self.emit = target, emit
+        self.has_decided = has_decided  # Then the person has seen the words of the paused reply.
+        self.agents = handoff_names(target)
+        self.lone: _Speaker | None = None
+
+    async def listen(self) -> None:
+        if not _is_a_team(self.target):
+            self.lone = _Speaker(self.target, self)
+        for team in filter(_is_a_team, everyone(self.target, _is_a_team)):
+            await wrap_seated_agents(team, lambda agent: _Seated(_Speaker(agent, self)))
+            if isinstance(team, MagenticOneGroupChat):
+                await self._listen_for_the_final_answer(team)
+
+    async def hear(self, item: Any) -> None:
+        """Take each item of the run's stream. Only a lone agent's says who is speaking."""
+        if self.lone:
+            self.lone.hear(item)
+
+    def end(self, messages: Any, stop_reason: str | None) -> None:
+        """Take the run's result. A lone agent's Response is its last message."""
+        if self.lone and stop_reason != WAITING:
+            for message in messages[-1:]:
+                if isinstance(message, chat.BaseChatMessage):
+                    self.lone.answer(message)
+
+    def watch_the_model_of(self, agent: Any) -> WatchedModel:
+        self.enter_context(using_model_client(agent, model := WatchedModel(model_client_of(agent))))
+        return model
+
+    def show(self, source: str, words: str, is_cut_off: bool) -> None:
+        message = {"source": source, "content": words_without_keys(words)}
+        self.emit("message", {**message, "cut_off": True} if is_cut_off else message)
+
+    async def _listen_for_the_final_answer(self, team: MagenticOneGroupChat) -> None:
+        model = self.watch_the_model_of(await manager_of(team))
+        await on_final_answer(team, lambda m: self.show(m.source, model.words, model.is_cut_off))
+
+
+class _Speaker:
+    """Picks what is public from one agent's stream."""
+
+    def __init__(self, agent: Any, audience: Audience) -> None:
+        self.agent, self.audience = agent, audience
+        self.name = (inner := unwrapped(agent)).name
+        has_a_model = isinstance(inner, WITH_A_MODEL) and model_client_of(inner) is not None
+        self.model = audience.watch_the_model_of(inner) if has_a_model else WatchedModel(None)
+        self.is_an_assistant = isinstance(inner, AssistantAgent)
+        self.open_calls = len(unfinished_agents(agent))  # While there is one, sub-agents speak.
+        self.chunks = ChunksWithoutReasoning()
+        self.held = ""  # What may be the start of an API key.
+
+    def hear(self, item: Any) -> None:
+        """Take each item of the stream but the Response."""
+        _check(item)
+        if isinstance(item, chat.ModelClientStreamingChunkEvent):
+            is_its_own = item.source == self.name and not self.open_calls
+            if is_its_own and self.is_an_assistant and self.model.shows_words:
+                self._chunk(item.content)
+            return
+        self._end_the_chunks()
+        if isinstance(item, chat.ToolCallRequestEvent) and item.source == self.name:
+            if not self.open_calls and pending_calls(self.agent):
+                self.audience.show(self.name, self.model.words, self.model.is_cut_off)
+            self.open_calls += 1
+        elif isinstance(item, chat.ToolCallExecutionEvent) and item.source == self.name:
+            self.open_calls -= 1
+
+    def answer(self, message: chat.BaseChatMessage) -> None:
+        _check(message)
+        self._end_the_chunks()
+        self.open_calls = 0
+        beside = None
+        if self.is_an_assistant and (self.model.has_replied or self.audience.has_decided):
+            beside = self.model.words
+        words = words_of(message, self.agent, self.audience.agents, beside)
+        is_the_models = words == self.model.words or isinstance(message, chat.StructuredMessage)
+        self.audience.show(message.source, words, self.model.is_cut_off and is_the_models)
+
+    def _chunk(self, chunk: str) -> None:
+        words = words_without_keys(self.held + self.chunks.take(chunk))
+        self.held = start_of_a_key(words)
+        if words != self.held or not chunk:
+            self._emit_chunk(words.removesuffix(self.held))
+
+    def _end_the_chunks(self) -> None:
+        if rest := words_without_keys(self.held + self.chunks.rest(self.model.words)):
+            self._emit_chunk(rest)
+        self.chunks, self.held = ChunksWithoutReasoning(), ""
+
+    def _emit_chunk(self, words: str) -> None:
+        self.audience.emit("chunk", {"source": self.name, "content": words})
+
+
+class _Seated:
+    """Stands in an agent's seat, and is that agent in all else."""
+
+    def __init__(self, speaker: _Speaker) -> None:
+        self._speaker = speaker
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._speaker.agent, name)
+
+    async def on_messages_stream(self, *arguments: Any) -> AsyncIterator[Any]:
+        async with aclosing(self._speaker.agent.on_messages_stream(*arguments)) as stream:
+            async for item in stream:
+                if isinstance(item, Response):
+                    self._speaker.answer(item.chat_message)
+                else:
+                    self._speaker.hear(item)
+                yield item
+
+
+def _check(item: Any) -> None:
+    """Fail the turn at once, before a guarded tool's save could store this item."""
+    if isinstance(item, chat.ToolCallExecutionEvent):
+        for result in item.content:  # AutoGen makes a sub-agent's model error a tool's result.
+            if result.is_error and error_without_keys(result.content) != result.content:
+                raise RuntimeError(result.content)
+    if not isinstance(item, chat.ModelClientStreamingChunkEvent):
+        reject_lone_surrogates(item.to_text())
+
+
+# ---- The words of a message ----
+
+
+def words_of(
+    message: chat.BaseChatMessage, agent: Any, agents: set[str], beside: str | None = None
+) -> str:
+    """Return what is public of an answer. `beside` is what its model wrote beside a handoff."""
+    if isinstance(agent, UserProxyAgent):
+        return message.to_text()
+    if isinstance(message, chat.ToolCallSummaryMessage):  # It can hold a sub-agent's reasoning.
+        return _summary_without_reasoning(message)
+    if not isinstance(message, chat.HandoffMessage):
+        return without_reasoning(message.to_text())
+    if message.target in agents:
+        return ""
+    words = _thought_within(message, agent) if beside is None else beside
+    return words if words.strip() else _own_text_of(message, agent)
+
+
+def words_of_a_thought(thought: str | None, agent: Any) -> str:
+    """Return what is public of a stored thought, which is AutoGen's word for text beside a call."""
+    assistant = unwrapped(agent)
+    is_words = isinstance(assistant, AssistantAgent) and thoughts_are_words(
+        model_client_of(assistant)
+    )
+    return without_reasoning(thought) if thought and is_words else ""
+
+
+def _summary_without_reasoning(summary: chat.ToolCallSummaryMessage) -> str:
+    text = summary.content
+    for result in summary.results:
+        pieces = _SUB_AGENT.split(result.content)
+        text = text.replace(result.content, "".join(map(without_reasoning, pieces)))
+    return text
+
+
+def _thought_within(handoff: chat.HandoffMessage, agent: Any) -> str:
+    for each in handoff.context:
+        if isinstance(each, AssistantMessage) and each.source == handoff.source:
+            thought = each.content if isinstance(each.content, str) else each.thought
+            return words_of_a_thought(thought, agent)
+    return ""
+
+
+def _own_text_of(handoff: chat.HandoffMessage, agent: Any) -> str:
+    """Return the text of Handoff(message=...). After bad arguments, `content` is an error."""
+    text = handoff.content
+    if isinstance(assistant := unwrapped(agent), AssistantAgent):
+        texts = handoff_texts_of(assistant, handoff.target)
+        text = texts[0] if texts and text not in texts else text
+    return "" if text.startswith("Transferred to ") else without_reasoning(text)
