@@ -50,7 +50,7 @@ async def restore(target: Target, data: bytes, *, allow_changes: bool = False) -
     with as_state_errors("the state is malformed", hint=hint), keeping_images():
         if setups:
             check_setups(setups, parts, allow_changes)
-        check_state(target.name, state, like=before)
+        check_state(target.name, state, like=before, mend=True)
         memories = [unpack_memories(setup) for setup in setups]
         await _load_or_undo(target, state, before, parts)
     unplaced = fill_memories(parts, memories)

@@ -6,7 +6,7 @@ import autogen_agentchat.state
 
 from .documents import UNFINISHED_FIELD, UNFINISHED_TYPE, State
 from .errors import RECIPES, UNWRAP_IT, UPGRADE_IT, StateError
-from .history import check_history
+from .history import check_history, mend_beside_the_history
 
 
 class OtherTeamError(StateError):
@@ -15,16 +15,21 @@ class OtherTeamError(StateError):
     fault = ""  # The message without its advice, so that a recipe can give better advice.
 
 
-def check_state(name: str, state: State, like: State) -> None:
-    """Refuse a state that does not fit the target. `like` is the target's own state."""
+def check_state(name: str, state: State, like: State, *, mend: bool = False) -> None:
+    """Refuse a state that does not fit the target. `like` is the target's own state.
+
+    With `mend`, also mend in place the messages that a provider would reject.
+    """
     for member, saved, own in side_by_side(name, state, like):
         if saved.get("type") == UNFINISHED_TYPE:
-            if UNFINISHED_FIELD in own:
-                continue
-            raise StateError(f"{member}'s turn is unfinished. Use {RECIPES}.approvals for it.")
-        _check_type(member, saved, own)
-        if _is_built_in(own):  # A custom agent's load_state() is the judge of its own state.
-            _check_fields(member, saved, own)
+            if UNFINISHED_FIELD not in own:
+                raise StateError(f"{member}'s turn is unfinished. Use {RECIPES}.approvals for it.")
+        else:
+            _check_type(member, saved, own)
+            if _is_built_in(own):  # A custom agent's load_state() is the judge of its own state.
+                _check_fields(member, saved, own, mend)
+        if mend:
+            mend_beside_the_history(saved)
 
 
 def side_by_side(name: str, state: State, like: State) -> Iterator[tuple[str, State, State]]:
@@ -83,14 +88,14 @@ def _check_type(name: str, saved: State, own: State) -> None:
         raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.{hint}")
 
 
-def _check_fields(name: str, saved: State, own: State) -> None:
+def _check_fields(name: str, saved: State, own: State, mend: bool) -> None:
     kind = saved["type"]
     if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - saved.keys():
         raise ValueError(f"{name}'s {kind} has no {min(missing)}")
     if saved["version"] not in ("1.0.0", own["version"]):
         raise StateError(f"{name}'s state has the unknown version {saved['version']}.")
     if "messages" in own.get("llm_context", ()):
-        check_history(name, saved["llm_context"]["messages"])
+        check_history(name, saved["llm_context"]["messages"], mend=mend)
     if kind == "TeamState":
         # Sorted, since an editor or a database may have changed the order of the fields.
         check_members(name, sorted(saved["agent_states"]), sorted(own["agent_states"]))

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from desk import Desk
 from loopback import ModelServer, completion
+from support import ABILITIES
 
 from state_persistence import choose_model
 
@@ -42,3 +43,17 @@ async def client(server, monkeypatch):
 @pytest.fixture
 async def desk():
     return Desk()
+
+
+@pytest.fixture
+async def claude(server):
+    """The real Anthropic client, talking to the same server."""
+    anthropic = pytest.importorskip("autogen_ext.models.anthropic", exc_type=ImportError)
+    model = anthropic.AnthropicChatCompletionClient(
+        model="m",
+        api_key="not-needed",
+        base_url=server.url,
+        model_info={**ABILITIES, "family": "unknown"},
+    )
+    yield model
+    await model.close()

@@ -58,7 +58,7 @@ async def test_plain_rows_give_an_agent_its_own_words_back(rows):
     await replay(target := agent(model=(model := FakeModel())), iter(rows))
     assert model.requests == []
     assert await history(target) == [
-        ("UserMessage", "user", "Hi \ud83d"),
+        ("UserMessage", "user", "Hi \ufffd"),
         ("AssistantMessage", "assistant", "Hello"),
     ]
 

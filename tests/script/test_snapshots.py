@@ -52,11 +52,11 @@ async def test_a_file_that_an_editor_saved_again_loads(encoding, bare):
     assert await second.save_state() == await first.save_state()
 
 
-async def test_other_scripts_stay_readable_and_half_an_emoji_survives():
+async def test_other_scripts_stay_readable_and_half_an_emoji_is_saved():
     data = await snapshot(await talked(agent(), "世界 \ud83d"))
     await restore(second := agent(), data)
-    assert "世界" in data.decode()
-    assert await user_texts(second) == ["世界 \ud83d"]
+    assert r"世界 \ud83d" in data.decode()
+    assert await user_texts(second) == ["世界 \ufffd"]
 
 
 async def test_a_custom_agent_gets_its_own_state_back():
