@@ -91,7 +91,11 @@ def approve(target: ChatAgent | Team, id: str) -> None:
 
 
 def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
-    """Give the call an error as its result. The model reads the reason."""
+    """Give the call an error as its result. The model reads the reason.
+
+    Raise StateError if no call waits under the id, and ValueError if the reason has more than
+    2,000 characters.
+    """
     deny_call(waiting_call(target, id), reason)
 
 
@@ -101,5 +105,8 @@ def is_unfinished(target: ChatAgent | Team) -> bool:
 
 
 async def abandon(target: ChatAgent | Team) -> None:
-    """End an unfinished turn with no model call. Each open call gets a result that says why."""
+    """End an unfinished turn with no model call. Each open call gets a result that says why.
+
+    A result that the model has not accepted yet is cut to 10,000 characters.
+    """
     await abandon_turn(target)

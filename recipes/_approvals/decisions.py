@@ -2,7 +2,7 @@
 
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat
-from autogen_core.models import FunctionExecutionResultMessage
+from autogen_core.models import FunctionExecutionResult, FunctionExecutionResultMessage
 
 from _state_persistence.autogen_internals.runs import restart_at
 from _state_persistence.autogen_internals.teams import unread_by
@@ -12,6 +12,9 @@ from _state_persistence.text import reject_lone_surrogates
 from .checks import check_idle, store_of
 from .steps import Call, unfinished_agents
 
+# More than these can fill a model's context window, and each later turn would then fail.
+MAX_REASON_CHARACTERS = 2_000
+_MAX_RESULT_CHARACTERS = 10_000
 _ABANDONED = "This call was not run, because the turn was abandoned."
 
 
@@ -25,6 +28,10 @@ def waiting_call(target: ChatAgent | Team, id: str) -> Call:
 
 
 def deny_call(call: Call, reason: str) -> None:
+    """Give the call an error as its result. Raise ValueError for a reason that cannot be sent."""
+    if len(reason) > MAX_REASON_CHARACTERS:
+        limit = f"the limit of {MAX_REASON_CHARACTERS:,}"
+        raise ValueError(f"the reason has {len(reason):,} characters, which is over {limit}")
     reject_lone_surrogates(reason)
     call.refuse(f"The person denied this call. {reason}".strip())
 
@@ -37,11 +44,19 @@ async def abandon_turn(target: ChatAgent | Team) -> None:
         for call in step.calls:
             if call.status != "done" or call.is_handoff:
                 call.refuse(_ABANDONED)
-        results = FunctionExecutionResultMessage(content=step.results())
+        results = FunctionExecutionResultMessage(content=list(map(_cut, step.results())))
         await agent.model_context.add_message(results)
         agent.step = None
         if isinstance(target, BaseGroupChat):
-            del (await unread_by(target, agent.name))[
-                : step.heard
-            ]  # The agent's context has these.
+            unread = await unread_by(target, agent.name)
+            del unread[: step.heard]  # The agent's context has these.
             await restart_at(target, agent.name)
+
+
+def _cut(result: FunctionExecutionResult) -> FunctionExecutionResult:
+    """Shorten a long result. No model has accepted it, and its length may be why the turn broke."""
+    if (length := len(result.content)) <= _MAX_RESULT_CHARACTERS:
+        return result
+    note = f"\n[This result had {length:,} characters. It was cut when the turn was abandoned.]"
+    text = result.content[: _MAX_RESULT_CHARACTERS - len(note)] + note
+    return result.model_copy(update={"content": text})
