@@ -31,8 +31,8 @@ async def store(path: Path, data: bytes) -> None:
         await asyncio.wrap_future(pool.submit(write, path, data))
 
 
-def write(path: Path, data: bytes) -> None:
-    """Replace the file in one step, and flush it to the disk."""
+def write(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write the file in one step, and flush it. Without `replace`, one that exists is an error."""
     make_folder(path.parent)
     # mkstemp gives each writer a file of its own, which only the owner can read.
     handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
@@ -41,7 +41,10 @@ def write(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(handle)
-        os.replace(temporary, path)
+        if replace:
+            os.replace(temporary, path)
+        else:
+            os.link(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
     _flush_folder(path.parent)

@@ -7,9 +7,7 @@ Each step goes by the state's shape, since every release writes "version": "1.0.
 
 import argparse
 import copy
-import errno
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from _state_persistence.errors import as_state_errors
 from _state_persistence.text import to_json
 from state_persistence import StateError, run_program
 
-from ._shared.old_dumps import OldDumps
+from ._shared.old_dumps import OldDumps, with_text_metadata
 
 _MANAGERS = {
     "RoundRobinManagerState": "RoundRobinGroupChatManager",
@@ -31,7 +29,10 @@ _MANAGERS = {
 
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy that AutoGen 0.7 loads. A current state comes back equal."""
+    """Return a copy of a bare state that AutoGen 0.7 loads. A current state comes back equal.
+
+    Raise StateError if the state is malformed, or lacks what a resume needs.
+    """
     check_is_state(state)
     with as_state_errors("the state is malformed"):
         state = copy.deepcopy(state)
@@ -86,6 +87,7 @@ def _complete(dumps: list[dict[str, Any]]) -> None:
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
     """A buffer holds the thread's last messages, so match its summaries from the end."""
+    buffer[:] = map(with_text_metadata, buffer)  # As in the thread, or they would not match.
     earlier = reversed(thread)
     for message in reversed(buffer):
         if message["type"] == "ToolCallSummaryMessage":
@@ -127,15 +129,19 @@ async def _main() -> None:
     try:
         data = disk.read(args.old)
         with as_state_errors("it is not JSON"):
-            state, place = _unwrap(json.loads(data))
-        state = upgrade(state)
+            old, place = _unwrap(json.loads(data))
+        new = upgrade(old)
     except StateError as error:
         raise StateError(f"Cannot upgrade {args.old}: {error}") from error
-    if disk.exists(args.new):  # It may be OLD under another name, or a chat that has moved on.
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(args.new))
-    disk.write(args.new.resolve(), to_json(state, allow_nan=True))  # A custom state may hold one.
+    data = to_json(new, allow_nan=True)  # A custom state may hold one.
+    try:
+        disk.write(args.new.resolve(), data, replace=False)
+    except FileExistsError:  # It may be OLD under another name, or a chat that has moved on.
+        raise StateError(f"Cannot write {args.new}: it exists. Choose another name.") from None
     if place:
         print(f"Unwrapped the state from {place}.")
+    elif new == old:
+        print(f"Found nothing to convert in {args.old}, so the new file holds the same state.")
     print(f"Wrote {args.new}.")
 
 

@@ -1,5 +1,6 @@
 """Messages as AutoGen 0.4 and 0.5 dumped them."""
 
+import json
 from typing import Any
 
 
@@ -12,6 +13,7 @@ class OldDumps:
         self._results: dict[object, list[Any]] = {}
 
     def complete(self, dump: dict[str, Any]) -> dict[str, Any]:
+        dump = with_text_metadata(dump)
         source = dump.get("source")
         match dump["type"], dump.get("content"):
             case "ToolCallRequestEvent" | "AssistantMessage", list(calls):
@@ -29,3 +31,17 @@ class OldDumps:
 
     def _named(self, result: dict[str, Any]) -> dict[str, Any]:
         return {"name": self._names.get(result["call_id"], ""), **result}
+
+
+def with_text_metadata(dump: dict[str, Any]) -> dict[str, Any]:
+    """Return the dump with each value of its metadata as text, which is all that AutoGen loads."""
+    metadata = dump.get("metadata", {})
+    if metadata is None:
+        return {**dump, "metadata": {}}
+    if not metadata or not isinstance(metadata, dict):
+        return dump
+    texts = {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in metadata.items()
+    }
+    return {**dump, "metadata": texts}

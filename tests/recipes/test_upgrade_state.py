@@ -153,7 +153,7 @@ async def test_a_custom_agents_state_is_not_taken_for_an_envelope():
     notebook = Notebook(notes=sample("0.7.5-agent"))
     assert upgrade(notebook.state) == notebook.state
     await save(notebook, "old.json")
-    assert call("recipes.upgrade_state", "old.json", "new.json").stdout == "Wrote new.json.\n"
+    assert call("recipes.upgrade_state", "old.json", "new.json").stdout.startswith("Found nothing")
     assert Path("new.json").read_bytes() == Path("old.json").read_bytes()
 
 
@@ -168,3 +168,42 @@ def test_a_nan_that_the_plain_recipe_stored_is_kept():
     Path("old.json").write_text('{"score": NaN}')
     assert call("recipes.upgrade_state", "old.json", "new.json").returncode == 0
     assert Path("new.json").read_text() == '{"score": NaN}'
+
+
+METADATA = {"plan": {"steps": ["Köln"]}, "cost": 0.5, "seen": None, "note": "{}"}
+AS_TEXT = {"plan": '{"steps": ["Köln"]}', "cost": "0.5", "seen": "null", "note": "{}"}
+
+
+def with_metadata(state, metadata):
+    def add(fields):
+        return {**fields, "metadata": metadata} if "models_usage" in fields else fields
+
+    return json.loads(json.dumps(state), object_hook=add)
+
+
+@pytest.mark.parametrize("name", ["0.4.2-team", "0.5.7-team-tool", "0.7.5-team-tool"])
+@pytest.mark.parametrize(("old", "new"), [(METADATA, AS_TEXT), (None, {})])
+async def test_metadata_that_is_no_text_is_converted(name, old, new):
+    Path("old.json").write_text(json.dumps(with_metadata(sample(name), old)))
+    with pytest.raises(StateError, match="upgrade_state"):
+        await load(team(), "old.json")
+    assert call("recipes.upgrade_state", "old.json", "new.json").stdout == "Wrote new.json.\n"
+    await load(target := team(), "new.json")
+    expected = with_metadata(await (await upgraded(name, team())).save_state(), new)
+    assert essence(await target.save_state()) == essence(expected)
+
+
+def test_the_program_says_when_it_has_nothing_to_convert():
+    done = call("recipes.upgrade_state", OLD / "0.7.5-team.json", "new.json")
+    assert done.stdout.startswith("Found nothing to convert") and done.returncode == 0
+    assert json.loads(Path("new.json").read_bytes()) == sample("0.7.5-team")
+
+
+def test_a_file_that_appears_while_the_program_writes_is_not_overwritten():
+    def save_a_chat(_):
+        Path("new.json").write_text("A chat that has just begun.")
+
+    with mock.patch.object(os, "fsync", side_effect=save_a_chat):
+        done = call("recipes.upgrade_state", OLD / "0.4.2-team.json", "new.json")
+    assert done.returncode == 1 and "exists" in done.stderr and os.listdir() == ["new.json"]
+    assert Path("new.json").read_text() == "A chat that has just begun."
