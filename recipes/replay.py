@@ -14,6 +14,8 @@ from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.model_context import ChatCompletionContextState
 from pydantic import BaseModel
 
+from _state_persistence.history import check_history
+from _state_persistence.images import keeping_images
 from _state_persistence.losses import left_out
 from _state_persistence.text import printable, to_json
 from state_persistence import restore
@@ -21,7 +23,7 @@ from state_persistence import restore
 from . import approvals, full_state
 from ._replay.contexts import is_a_context, read_context
 from ._replay.reader import read_rows
-from ._replay.rows import as_table
+from ._replay.rows import Cast, Fields, as_table
 from ._replay.states import context_within, fill_team, history_of
 from ._replay.targets import cast_of, doubts_about, has_tool_state
 from ._replay.turns import assign_turns
@@ -30,11 +32,40 @@ _KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent, approvals.Assistant
 
 
 async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | BaseModel]) -> None:
-    """Resume from messages, their dumps or plain rows, with no model call and no tool run."""
-    cast, agents = await cast_of(target)
-    doubts = await doubts_about(target, agents, _KNOWN_CLASSES)
-    table = as_table(rows)
+    """Resume a fresh agent or team from a log, with no model call and no tool run.
 
+    `rows` are AutoGen's messages, their dumps, or rows such as those of Chat Completions. Raise
+    StateError, and leave the target as it was, if a row cannot be read rightly.
+    """
+    cast, agents = await cast_of(target)
+    cast.needs_approval = _tools_that_need_approval(agents)
+    doubts = await doubts_about(target, agents, _KNOWN_CLASSES)
+    with keeping_images():
+        state, histories = await _filled_state(target, as_table(rows), cast, agents, doubts)
+        await _warn(target.name, agents, doubts)
+        await restore(target, to_json(state, fast=True))
+        for name, history in histories.items():
+            await _add_messages(agents[name], history)
+
+
+def _tools_that_need_approval(agents: dict[str, AssistantAgent]) -> set[tuple[str, str]]:
+    return {
+        (name, tool)
+        for name, agent in agents.items()
+        if isinstance(agent, approvals.AssistantAgent)
+        for tool, rule in agent.rules.items()
+        if rule is not False  # That is the rule of a runs_once tool.
+    }
+
+
+async def _filled_state(
+    target: ChatAgent | Team,
+    table: list[Fields],
+    cast: Cast,
+    agents: dict[str, AssistantAgent],
+    doubts: list[str],
+) -> tuple[Fields, dict[str, list[Fields]]]:
+    """Return the target's state with the log in it, and the histories that it has no place for."""
     state = json.loads(json.dumps(await target.save_state()))
     contexts = {name: context_within(state, name) for name in agents}
     if is_a_context(table):
@@ -49,12 +80,14 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | Ba
     for name, context in contexts.items():
         if "messages" in context:
             context["messages"] += histories.pop(name)
+    return state, histories
 
-    await _warn(target.name, agents, doubts)
-    await restore(target, to_json(state, fast=True))
-    for name, history in histories.items():  # These contexts have a state of their own design.
-        for message in ChatCompletionContextState.model_validate({"messages": history}).messages:
-            await agents[name].model_context.add_message(message)
+
+async def _add_messages(agent: AssistantAgent, history: list[Fields]) -> None:
+    """Fill a model context whose state is of its own design."""
+    check_history(agent.name, history, mend=True)
+    for message in ChatCompletionContextState.model_validate({"messages": history}).messages:
+        await agent.model_context.add_message(message)
 
 
 async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:

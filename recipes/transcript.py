@@ -19,6 +19,8 @@ from _state_persistence import disk
 from _state_persistence.autogen_internals.teams import message_classes_of
 from _state_persistence.documents import UNFINISHED_FIELD, Setup, parse
 from _state_persistence.errors import REPLAY_IT, UPGRADE_IT, as_state_errors
+from _state_persistence.history import EMPTY_REPLY, mend_message
+from _state_persistence.images import mime_type_of
 from _state_persistence.text import printable
 from state_persistence import StateError, run_program
 
@@ -31,12 +33,16 @@ _Json = dict[str, Any]
 
 
 def transcript(data: bytes, agent: str | None = None) -> list[dict[str, Any]]:
-    """What a lone agent or the participant `agent` would send next, or what a team said aloud."""
-    return [row for _speaker, row in _rows_by_speaker(data, agent)]
+    """Return a snapshot or a bare state as a list of Chat Completions messages.
+
+    They are what a lone agent or the participant `agent` would send next, or else what a team said
+    in public. Raise StateError if the data cannot be read so.
+    """
+    return [row for _speaker, row in _rows_by_speaker(data, agent, mend=True)]
 
 
-def _rows_by_speaker(data: bytes, agent: str | None) -> list[tuple[str, _Json]]:
-    """This works on dumps, since AutoGen's classes would unpack each image, at any size."""
+def _rows_by_speaker(data: bytes, agent: str | None, *, mend: bool) -> list[tuple[str, _Json]]:
+    """Return each row with its speaker. This works on dumps, so it never unpacks an image."""
     try:
         state, setups = parse(data, "transcript")
     except StateError as error:
@@ -51,6 +57,10 @@ def _rows_by_speaker(data: bytes, agent: str | None) -> list[tuple[str, _Json]]:
             messages = _of_a_team(state)
         else:
             messages = _of_a_participant(state, agent)
+        is_a_request = state.get("type") != "TeamState" or agent is not None
+        if mend and is_a_request:
+            for message in messages:
+                mend_message(message)
         return [
             (each.get("source") or row["role"], row) for each in messages for row in _rows(each)
         ]
@@ -91,14 +101,17 @@ def _of_a_team(state: _Json) -> list[_Json]:
 
 
 def _history(state: _Json, name: str) -> list[_Json]:
-    context = (state.get(UNFINISHED_FIELD) or state).get("llm_context")
-    if (
-        state.get("type") == "BaseState"
-    ):  # The CodeExecutorAgent of state_persistence_recipes.full_state has one.
+    turn = state.get(UNFINISHED_FIELD)
+    context = (turn or state).get("llm_context")
+    if state.get("type") == "BaseState":  # Such as a CodeExecutorAgent's.
         context = state.get("full_state", {}).get("model_context")
     if context is None:
         raise StateError(f"the state holds no model context of {name} to read as a request.")
-    return list(context["messages"])
+    messages = list(context["messages"])
+    if turn:  # The context gets its step's results only when each call has one.
+        results = [call["result"] for call in turn["step"]["calls"] if call.get("result")]
+        messages.append({"type": "FunctionExecutionResultMessage", "content": results})
+    return messages
 
 
 def _as_heard(dump: _Json) -> _Json:
@@ -141,7 +154,7 @@ def _rows(message: _Json) -> list[_Json]:
 def _part(part: str | _Json) -> _Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    url = "data:image/png;base64," + part["data"]  # AutoGen saves every image as PNG.
+    url = f"data:{mime_type_of(part['data']) or 'image/png'};base64,{part['data']}"
     return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
 
@@ -158,6 +171,8 @@ def _print_dialogue(rows: list[tuple[str, _Json]]) -> None:
         content = row["content"]
         if isinstance(content, list):
             content = "\n".join(part.get("text", "[image]") for part in content)
+        if content == EMPTY_REPLY:
+            content = ""
         if content is not None:
             _print_safely(f"{speaker}: {content}")
         for call in row.get("tool_calls", []):
@@ -177,7 +192,7 @@ async def _main() -> None:
     parser.add_argument("--json", action="store_true", help="print Chat Completions messages")
     args = parser.parse_args()
     try:
-        rows = _rows_by_speaker(disk.read(args.file), args.agent)
+        rows = _rows_by_speaker(disk.read(args.file), args.agent, mend=args.json)
     except StateError as error:
         raise StateError(f"Cannot read {args.file}: {error}") from error
     if args.json:

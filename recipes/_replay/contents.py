@@ -1,7 +1,7 @@
 """The texts, images and tool calls of a row that is no dump."""
 
+import base64
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,29 +9,9 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall, Image
 from pydantic import BaseModel
 
-from .rows import Fields, Message, Text, is_dump
+from _state_persistence.images import image_from_bytes, mime_type_of
 
-_ATTACHMENTS = re.compile(
-    r"(\w+_)?(attachment|audio|document|file|image|img|media|part|photo|picture|upload|video)s?"
-    r"(_?(data|id|path|url)s?)?",
-    re.IGNORECASE,
-)
-
-
-def columns_with_attachments(table: list[Fields]) -> list[str]:
-    """Only a row's content is read, so what these columns hold is dropped."""
-    columns = {str(name) for name in set().union(*table) if _ATTACHMENTS.fullmatch(str(name))}
-    return [name for name in sorted(columns) if any(_adds_to(row, name) for row in table)]
-
-
-def _adds_to(row: Fields, column: str) -> bool:
-    value = row.get(column)
-    if not value or value in ("[]", "{}", "null") or is_dump(row):  # SQL keeps JSON as text.
-        return False
-    if isinstance(value, list):  # Some apps repeat the content as parts of text.
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in value]
-        return not all(isinstance(text, str) and text in str(row.get("content")) for text in texts)
-    return True
+from .rows import Fields, Message, Text
 
 
 def calls_of(number: int, row: Fields) -> list[FunctionCall]:
@@ -56,19 +36,9 @@ def _call(call: Any, default_id: str) -> FunctionCall:
     return FunctionCall(str(call.get("id") or default_id), arguments, name)
 
 
-def answers(result: Fields, call: FunctionCall) -> bool:
-    if result.get("tool_call_id"):
-        return str(result["tool_call_id"]) == call.id
-    return result.get("name") in (None, call.name)
-
-
 def reply_of(row: Fields) -> str:
-    if row.get("content") is None:
-        for key in ("refusal", "audio"):
-            if row.get(key):
-                raise ValueError(f"its {key} cannot be carried")
-        if "content" not in row or not row.get("role"):
-            raise ValueError("it needs a text as content")
+    if row.get("content") is None and not ("content" in row and row.get("role")):
+        raise ValueError("it needs a text as content")
     return text_of(row["content"])
 
 
@@ -113,6 +83,8 @@ def _image(url: str) -> Image:
     if not head.startswith("data:image/"):
         raise ValueError("its image_url part is no data: URL, and replay fetches nothing")
     try:
-        return Image.from_base64(data)
+        if mime_type_of(data.lstrip()):
+            return image_from_bytes(base64.b64decode(data))
+        return Image.from_base64(data)  # Few providers take another format, so it becomes a PNG.
     except (OSError, ValueError) as error:
         raise ValueError("its image_url part holds no readable image") from error

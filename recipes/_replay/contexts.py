@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from .._shared.old_dumps import OldDumps
 from .rows import Cast, unusable
-from .turns import with_interrupted
+from .turns import check_needs_no_approval, with_interrupted
 
 _KINDS = ("SystemMessage", "UserMessage", "AssistantMessage", "FunctionExecutionResultMessage")
 _MESSAGE: TypeAdapter[LLMMessage] = TypeAdapter(LLMMessage)
@@ -24,6 +24,7 @@ def read_context(table: list[dict[str, Any]], cast: Cast) -> list[dict[str, Any]
         raise unusable(1, "it is from one agent's model context, which cannot describe a team")
     history: list[LLMMessage] = []
     waiting: list[FunctionCall] = []
+    called_at = 0  # The number of the row that made those calls.
     old_dumps = OldDumps()
     for number, row in enumerate(table, 1):
         message = _parse(number, row, old_dumps)
@@ -36,7 +37,9 @@ def read_context(table: list[dict[str, Any]], cast: Cast) -> list[dict[str, Any]
             history += _interrupted(waiting)
             calls = message.content if isinstance(message, AssistantMessage) else ""
             waiting = [] if isinstance(calls, str) else calls
+            called_at = number
         history.append(message)
+    check_needs_no_approval(called_at, [call.name for call in waiting], cast, cast.names[0])
     return [message.model_dump() for message in history + _interrupted(waiting)]
 
 

@@ -9,11 +9,13 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
-from .._shared.old_dumps import OldDumps
-from .contents import answers, calls_of, columns_with_attachments, reply_of, said_by_a_user, text_of
+from .._shared.old_dumps import OldDumps, with_text_metadata
+from .columns import OtherColumns
+from .contents import calls_of, reply_of, said_by_a_user, text_of
 from .replies import with_whole_replies
+from .results import RESULT_ROLES, answered_call, call_ids_in, results_in
 from .roles import (
-    RESULT_ROLES,
+    check_role,
     is_unnamed_autogen_0_2,
     is_unnamed_reply,
     namesakes_of,
@@ -33,8 +35,7 @@ def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
     from_proxys_side = any(("user", name) in speakers for name in cast.agents)
     if is_unnamed_autogen_0_2(table, speakers):
         doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
-    for column in columns_with_attachments(table):
-        doubts.append(f"the column {column} is not read, so its attachments are dropped")
+    _check_rows(table, cast)
     reader = _Reader(cast, namesakes, from_proxys_side)
     for number, row in with_whole_replies(table, cast):
         try:
@@ -42,6 +43,32 @@ def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
         except Exception as error:
             raise unusable(number, error) from error
     return reader.log
+
+
+def _check_rows(table: list[Fields], cast: Cast) -> None:
+    """Refuse a row that would be misread, before any rows are joined."""
+    other_columns = OtherColumns(table)
+    for number, row in enumerate(table, 1):
+        if is_dump(row) or _is_unread(row):
+            continue
+        role, source = role_and_source(row, cast)
+        try:
+            check_role(role, cast)
+            if not _is_system(role, source, cast):
+                other_columns.check(row)
+        except Exception as error:
+            raise unusable(number, error) from error
+
+
+def _is_unread(row: Fields) -> bool:
+    is_studio_trace = row.get("source") == "llm_call_event"
+    return is_studio_trace or row.get("type") in _UNREAD_KINDS
+
+
+def _is_system(role: str, source: str, cast: Cast) -> bool:
+    if role:
+        return role in ("system", "developer")
+    return source == "system" and source not in cast.names
 
 
 class _Reader:
@@ -57,8 +84,7 @@ class _Reader:
         self.answers: chat.ToolCallExecutionEvent | None = None
 
     def read(self, number: int, row: Fields) -> None:
-        is_studio_trace = row.get("source") == "llm_call_event"
-        if is_studio_trace or row.get("type") in _UNREAD_KINDS:
+        if _is_unread(row):
             return
         if not is_dump(row):
             self._read_plain(number, row)
@@ -71,6 +97,7 @@ class _Reader:
 
     def _read_text(self, number: int, row: Fields) -> None:
         """Most rows are of this kind, so they skip the factory."""
+        row = with_text_metadata(row)
         message = _validate_text(row)
         text = Text(message.source, message.content, row)
         self.log.append(Row(number, text, True, message.models_usage is not None))
@@ -90,14 +117,11 @@ class _Reader:
 
     def _read_plain(self, number: int, row: Fields) -> None:
         role, source = role_and_source(row, self.cast)
-        is_system = source == "system" and not role and source not in self.cast.names
-        if is_system or role in ("system", "developer"):
+        if _is_system(role, source, self.cast):
             return
-        for response in row.get("tool_responses") or []:  # AutoGen 0.2 puts them in one row.
-            self._read_result(number, response)
+        for result in results_in(row):
+            self._read_result(number, result)
         if role in RESULT_ROLES:
-            if not row.get("tool_responses"):
-                self._read_result(number, row)
             return
 
         source = self._speaker(row, role, source)
@@ -106,6 +130,7 @@ class _Reader:
         elif source in self.cast.agents:
             self.log.append(Row(number, Text(source, reply_of(row))))
         else:
+            self._check_is_no_result(row)
             is_reply = role == "assistant" and not self.from_proxys_side
             by_model = is_reply and source not in self.cast.names
             message = said_by_a_user(source, row.get("content"))
@@ -125,6 +150,10 @@ class _Reader:
         # The checksum keeps apart names that differ only in what the API does not accept.
         return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"
 
+    def _check_is_no_result(self, row: Fields) -> None:
+        if any(call.id in call_ids_in(row) for call in self.unanswered):
+            raise ValueError("it gives the id of an open tool call, so give it the role tool")
+
     def _read_calls(self, number: int, row: Fields, source: str, calls: list[FunctionCall]) -> None:
         if thought := text_of(row.get("content")):
             self.log.append(Row(number, chat.ThoughtEvent(source=source, content=thought)))
@@ -134,7 +163,7 @@ class _Reader:
 
     def _read_result(self, number: int, row: Fields) -> None:
         """Each result has a row of its own, whose name is the tool's. AutoGen has one event."""
-        call = next((call for call in self.unanswered if answers(row, call)), None)
+        call = answered_call(row, self.unanswered)
         if call is None:
             raise ValueError("its tool call is not logged")
         self.unanswered.remove(call)

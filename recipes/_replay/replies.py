@@ -6,8 +6,9 @@ from itertools import groupby
 
 from autogen_core import FunctionCall
 
-from .contents import answers, calls_of, text_of
-from .roles import RESULT_ROLES, is_unnamed_reply, role_and_source
+from .contents import calls_of, text_of
+from .results import answered_call, is_result, results_in
+from .roles import is_unnamed_reply, role_and_source
 from .rows import Cast, Fields, is_dump
 
 
@@ -16,7 +17,7 @@ def with_whole_replies(table: list[Fields], cast: Cast) -> Iterator[tuple[int, F
     numbers: list[int] = []
     rows: list[Fields] = []
     start = 1
-    for are_results, group in groupby(table, _is_result):
+    for are_results, group in groupby(table, is_result):
         run = list(group)
         if are_results and rows:
             with suppress(AttributeError, LookupError, TypeError, ValueError):  # Reading names it.
@@ -25,10 +26,6 @@ def with_whole_replies(table: list[Fields], cast: Cast) -> Iterator[tuple[int, F
         rows += run
         start += len(run)
     return zip(numbers, rows, strict=True)
-
-
-def _is_result(row: Fields) -> bool:
-    return str(row.get("role")).lower() in RESULT_ROLES
 
 
 def _join_last_reply(
@@ -51,19 +48,17 @@ def _start_of_the_reply(
     role, source = role_and_source(rows[-1], cast)
     if not (source in cast.agents or is_unnamed_reply(rows[-1], role, source, cast)):
         return first
-    unmatched = [each for row in results for each in row.get("tool_responses") or [row]]
+    calls: list[FunctionCall] = []  # The latest row's come first, since ids can repeat.
+    places: list[int] = []
     for place in reversed(range(len(rows))):
         if is_dump(rows[place]) or role_and_source(rows[place], cast) != (role, source):
             break
-        if _take_answers(calls_of(numbers[place], rows[place]), unmatched):
-            first = place
+        for call in calls_of(numbers[place], rows[place]):
+            calls.append(call)
+            places.append(place)
+    for result in (each for row in results for each in results_in(row)):
+        if answered := answered_call(result, calls):
+            index = calls.index(answered)
+            del calls[index]
+            first = min(first, places.pop(index))
     return first
-
-
-def _take_answers(calls: list[FunctionCall], results: list[Fields]) -> bool:
-    """Take each call's answer out of the results, and say whether there was any."""
-    before = len(results)
-    for call in calls:
-        if answer := next((each for each in results if answers(each, call)), None):
-            results.remove(answer)
-    return len(results) < before

@@ -1,20 +1,32 @@
 """Who speaks in a row that is no dump."""
 
+from .results import RESULT_ROLES
 from .rows import Cast, Fields
 
-RESULT_ROLES = ("tool", "function")
-_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = ("user", "assistant", "system", "developer", *RESULT_ROLES)
+_OTHER_SPELLINGS = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
 
 
 def role_and_source(row: Fields, cast: Cast) -> tuple[str, str]:
+    """Return the row's role, which may be a participant's name or empty, and who speaks in it."""
     spelled = str(row.get("role") or "")
-    role = spelled.lower()
-    if role in _ROLES and spelled in cast.names:  # A participant named bot is that participant.
-        role = spelled
-    elif role not in cast.names:
-        role = _ROLES.get(role, role)
+    role = spelled.strip().lower()
+    if role not in _ROLES:
+        for participant in (spelled, role):
+            if participant in cast.names:  # So a participant named bot is that participant.
+                return participant, participant
+        role = _OTHER_SPELLINGS.get(role, role)
     name = row.get("name") if role else None  # With no role, "name" may be the chat's.
     return role, str(name or row.get("source") or role)
+
+
+def check_role(role: str, cast: Cast) -> None:
+    """Refuse a role such as reasoning or error, whose text would pass for a user's words."""
+    if role and role not in _ROLES and role not in cast.names:
+        raise ValueError(
+            f"its role {role!r} is not known. Use user, assistant, tool or a participant's name, "
+            "or drop the row. Put the name of another speaker into source, with no role"
+        )
 
 
 def is_unnamed_reply(row: Fields, role: str, source: str, cast: Cast) -> bool:

@@ -1,7 +1,7 @@
 """A log, as the steps of replay pass it on."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,7 @@ class Cast:
     # For each AssistantAgent, its tools, and for each tool, the agents within it.
     agents: dict[str, dict[str, list[str]]]
     parse: Callable[[Fields], chat.BaseChatMessage | chat.BaseAgentEvent]
+    needs_approval: Collection[tuple[str, str]] = ()  # Each is an agent and one of its tools.
 
 
 def as_table(rows: Iterable[object]) -> list[Fields]:

@@ -1,8 +1,10 @@
 """The second step of replay: work out whose turn each row is part of, and each call's result."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import takewhile
 
 from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
@@ -16,6 +18,7 @@ _CUT = "The tool call was interrupted, and its outcome is unknown."
 def assign_turns(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
     """Return the rows that the target would hold, with their speakers and results filled in."""
     log = _match_calls(log, cast, doubts)
+    _check_the_end(log, cast)
     _name_speakers(log, cast, doubts)
     log = [row for row in log if not _is_request(row)]
 
@@ -145,12 +148,36 @@ def _find_results(
 def with_interrupted(
     calls: list[FunctionCall], logged: list[FunctionExecutionResult]
 ) -> list[FunctionExecutionResult]:
-    answered = {result.call_id for result in logged}
-    return logged + [
-        FunctionExecutionResult(content=_CUT, call_id=call.id, name=call.name, is_error=True)
-        for call in calls
-        if call.id not in answered
-    ]
+    """Return the logged results, and then one for each call that has none."""
+    answered = Counter(result.call_id for result in logged)  # Ids can repeat within one reply.
+    results = list(logged)
+    for call in calls:
+        answered[call.id] -= 1
+        if answered[call.id] < 0:
+            results.append(
+                FunctionExecutionResult(
+                    content=_CUT, call_id=call.id, name=call.name, is_error=True
+                )
+            )
+    return results
+
+
+def _check_the_end(log: list[Row], cast: Cast) -> None:
+    """Check the calls that nobody has spoken after, since their turn may only have paused."""
+    for row in takewhile(lambda row: not row.public, reversed(log)):
+        open_tools = [result.name for result in row.results if result.content == _CUT]
+        check_needs_no_approval(row.number, open_tools, cast, row.message.source)
+
+
+def check_needs_no_approval(number: int, open_tools: list[str], cast: Cast, agent: str) -> None:
+    """Refuse to mark a call as interrupted if it may be waiting for a person's decision."""
+    for tool in open_tools:
+        if (agent, tool) in cast.needs_approval:
+            raise unusable(
+                number,
+                f"the log ends in an open call of {tool}, which needs approval, and a log holds "
+                "no approvals. Append a result that says what became of the call",
+            )
 
 
 class _ToolStream:

@@ -43,7 +43,7 @@ async def test_the_real_client_sends_a_chat_completions_log_again(client, server
         row("user", [text("Where?"), PICTURE, text("And how?")], "user"),
         row("assistant", None, tool_calls=[call("a"), call("b"), call("b")]),
         *(row("tool", f"Result {n}", tool_call_id=id) for n, id in enumerate("bab")),
-        row("assistant", "Once more.", tool_calls=[call("a", arguments="not JSON")]),
+        row("assistant", "Once more.", tool_calls=[call("a", arguments='{ "n" :1.0}')]),
         row("tool", "", tool_call_id="a"),
         row("assistant", "Sunny."),
     ]
@@ -68,7 +68,7 @@ async def test_looser_spellings_are_sent_as_the_api_wants_them(client, server):
         row("user", "Hurry.", "user"),
         row("assistant", None, tool_calls=[call("call_5_0", "clock", "{}")]),
         row("tool", "", tool_call_id="call_5_0"),
-        row("assistant", ""),
+        row("assistant", "[empty message]"),
     ]
 
 
@@ -138,7 +138,7 @@ async def test_roles_as_other_tools_spell_them(role):
 @pytest.mark.parametrize("name", ["bot", "Model"])
 async def test_a_participant_named_like_a_role_is_that_participant(name):
     target = team([own := agent(name), "critic"])
-    await replay(target, [row("narrator", "Once."), row(name, "Twice.")])
+    await replay(target, [{"source": "narrator", "content": "Once."}, row(name, "Twice.")])
     assert await history(own) == [
         ("UserMessage", "narrator", "Once."),
         ("AssistantMessage", name, "Twice."),
@@ -358,8 +358,8 @@ async def test_a_model_context_that_cannot_be_used_is_refused(make, rows, cause)
 
 @pytest.mark.parametrize("column", ["images", "parts", "Attachments", "image_url", "user_files"])
 @pytest.mark.parametrize("value", [["aGk="], [{"type": "file", "url": "a.png"}], "a.png"])
-async def test_attachments_in_a_column_of_their_own_are_a_warning_that_names_it(column, value):
-    with pytest.warns(UserWarning, match=f"the column {column} is not read"):
+async def test_attachments_in_a_column_of_their_own_are_refused(column, value):
+    with pytest.raises(StateError, match=f"its column '{column}' holds"):
         await replay(agent(), [{"role": "user", "content": "What is this?", column: value}])
 
 

@@ -11,6 +11,7 @@ from autogen_agentchat.agents import UserProxyAgent
 from autogen_agentchat.messages import BaseTextChatMessage, MultiModalMessage, StructuredMessage
 from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall, Image
+from desk import Desk
 from pydantic import BaseModel
 from stateful import coder, full_agent, notes
 from support import (
@@ -26,6 +27,7 @@ from support import (
     weather,
 )
 
+from recipes import approvals
 from recipes.replay import replay
 from recipes.transcript import transcript
 from state_persistence import StateError, restore, save, snapshot
@@ -221,3 +223,23 @@ async def test_a_reader_that_leaves_early_causes_no_error_message():
     assert process.stdout.readline() == "user: A line.\n"
     process.stdout.close()
     assert process.stderr.read() == "" and process.wait() == 141
+
+
+@pytest.mark.parametrize("make", [Desk.clerk, Desk.team])
+async def test_an_unfinished_turn_ends_with_the_results_that_are_stored(make):
+    await approvals.run(target := make(Desk()), "refund:A1 look:B2")
+    _asked, called, *results = transcript(await snapshot(target), "clerk")
+    assert len(called["tool_calls"]) == 2
+    assert results == [{"role": "tool", "tool_call_id": "c", "content": "Did B2."}]
+
+
+@pytest.mark.parametrize("was_restored", [False, True])
+async def test_the_text_for_an_empty_reply_is_in_the_request_and_not_in_the_dialogue(
+    client, server, was_restored
+):
+    data = await snapshot(await talked(agent(model=scripted(""))))
+    await restore(target := agent(model=client), data)
+    Path("c.json").write_bytes(await snapshot(target) if was_restored else data)
+    await target.run()
+    assert transcript(Path("c.json").read_bytes()) == server.requests[0]["messages"][1:]
+    assert call("recipes.transcript", "c.json").stdout == "user: Hello.\nassistant: \n"
