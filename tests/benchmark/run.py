@@ -1,7 +1,10 @@
 """Print the tables of docs/benchmarks.md, which says how to run this."""
 
+import argparse
 import asyncio
 import gc
+import io
+import json
 import os
 import platform
 import random
@@ -19,13 +22,14 @@ sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the 
 sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 
 import PIL.Image
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.messages import MultiModalMessage
 from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_core import Image
 from faults import lost_in_races, unreadable_after_kills
 from stores import LOCAL, PEERS, Log, OpenAIAgents, Ours, Plain
 
-from state_persistence import StandIn, build_agent
+from state_persistence import StandIn, build_agent, image_from_bytes, session
 
 ROUNDS = {100: 21, 1_000: 21, 10_000: 21, 100_000: 7}
 PACKAGES = [
@@ -85,23 +89,54 @@ async def measure(kinds, size, rounds, folder):
     return {key: median(times) for key, times in samples.items()} | memory
 
 
-async def photo_ratio(folder, size=(1632, 1224), rounds=11):
-    """`save` over the plain recipe, for a team of one agent that was shown a photo."""
+def photo(size):
+    """A JPEG of enlarged noise, which compresses about as a photo does."""
+    coarse = (size[0] // 8, size[1] // 8)
     dice = random.Random(0)
-    coarse = (size[0] // 8, size[1] // 8)  # Enlarged noise compresses about as a photo does.
     noise = PIL.Image.frombytes("RGB", coarse, dice.randbytes(coarse[0] * coarse[1] * 3))
-    team = RoundRobinGroupChat([build_agent(StandIn([]))], max_turns=1)
-    await team.run(task=MultiModalMessage(source="user", content=[Image(noise.resize(size))]))
-    stores, samples = (
-        [kind(Path(folder, kind.__name__)) for kind in (Ours, Plain)],
-        defaultdict(list),
-    )
+    noise.resize(size).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+async def photo_row(build, image, path, rounds):
+    """The file's size, and the times of a text turn and of parsing and writing the file's JSON."""
+
+    async def turn(task="And now?"):
+        async with session(build, path) as target:
+            await target.run(task=task)
+
+    async def parse_and_write():
+        path.with_suffix(".copy").write_text(json.dumps(json.loads(path.read_bytes())))
+
+    await turn(MultiModalMessage(source="user", content=["Look.", image]))
+    dice, samples = random.Random(0), defaultdict(list)
     for _ in range(rounds):
-        for store in dice.sample(stores, 2):
-            store.agent = team
-            spent, _ = await timed(store.persist(None))
-            samples[type(store)].append(spent)
-    return median(samples[Ours]) / median(samples[Plain])
+        for work in dice.sample([turn, parse_and_write], 2):
+            spent, _ = await timed(work())
+            samples[work].append(spent)
+    assert image.to_base64().encode() in path.read_bytes()
+    ours, floor = median(samples[turn]), median(samples[parse_and_write])
+    return [*map(number, (path.stat().st_size / 1e6, ours, floor)), f"{ours / floor:.2f}"]
+
+
+async def photo_table(folder, size=(1632, 1224), rounds=11):
+    def agent():
+        return build_agent(StandIn([]))
+
+    def team():
+        return RoundRobinGroupChat([AssistantAgent(n, StandIn([])) for n in "abc"], max_turns=3)
+
+    jpeg, rows = photo(size), []
+    images = {
+        "AutoGen's `Image`": Image(PIL.Image.open(io.BytesIO(jpeg))),
+        "`image_from_bytes`": image_from_bytes(jpeg),
+    }
+    for made_by, image in images.items():
+        for who, build in [("An agent", agent), ("A team of three", team)]:
+            path = Path(folder, f"photo-{len(rows)}.json")
+            rows.append([f"{who}, {made_by}", *await photo_row(build, image, path, rounds)])
+    head = f"A chat with a JPEG of {len(jpeg) / 1e6:.2f} MB"
+    table([head, "File, MB", "A text turn, ms", "Parse and write, ms", "Ratio"], rows)
 
 
 def table(head, rows):
@@ -114,7 +149,7 @@ def number(value):
     return f"{value:,.{2 if value < 10 else 0}f}"
 
 
-def report(got, photo):
+def report(got):
     sizes = [f"{size:,}" for size in ROUNDS]
     names = {kind: kind.name for kind in LOCAL + PEERS}
     for what, title, keys in [
@@ -131,12 +166,11 @@ def report(got, photo):
     ratios = [
         ("`save` / plain recipe", against("persist", Ours, Plain)),
         ("`load` / plain recipe", against("resume", Ours, Plain)),
-        ("`save` / plain recipe, a team with a 2-megapixel photo", photo),
         ("`read_log` and `replay` / plain recipe", against("resume", Log, Plain)),
         ("`record` / `SQLiteSession`", against("persist", Log, OpenAIAgents)),
     ]
     table(
-        ["At 10,000 messages, unless it says otherwise", "Ratio of times"],
+        ["At 10,000 messages", "Ratio of times"],
         [[name, f"{ratio:.2f}"] for name, ratio in ratios],
     )
 
@@ -155,7 +189,8 @@ async def main():
         got = {}
         for size, rounds in ROUNDS.items():
             got |= await measure(LOCAL + PEERS, size, rounds, folder)
-        report(got, await photo_ratio(folder))
+        report(got)
+        await photo_table(folder)
 
         rows = []
         for kind, name in [(Ours, "This project"), (Plain, Plain.name)]:
@@ -165,5 +200,12 @@ async def main():
         table(["Under faults", "Files unreadable after a kill", "Turns lost in a race"], rows)
 
 
+async def only_photos():
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        await photo_table(folder)
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", action="store_true", help="print only the table of photos")
+    asyncio.run(only_photos() if parser.parse_args().photos else main())

@@ -2,7 +2,7 @@
 
 import pytest
 from loopback import completion
-from run import measure
+from run import measure, photo_table
 from stores import LOCAL, Plain
 from support import posix_only
 
@@ -21,6 +21,12 @@ async def test_the_benchmark_stops_at_a_store_that_drops_a_message(tmp_path):
 
     with pytest.raises(AssertionError):
         await measure([*LOCAL, Forgetful], 10, 1, tmp_path)
+
+
+async def test_the_benchmark_of_photos_runs_for_an_agent_and_a_team(tmp_path, capsys):
+    await photo_table(tmp_path, size=(16, 16), rounds=1)
+    printed = capsys.readouterr().out
+    assert printed.count("| An agent, ") == printed.count("| A team of three, ") == 2
 
 
 def test_the_benchmark_of_the_service_runs_and_checks_each_reply(tmp_path, monkeypatch):
