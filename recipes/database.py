@@ -19,7 +19,7 @@ from ._approvals.steps import pending_if_unfinished
 from ._database.chats import Chat, check_user, ids_of, read_row
 from ._database.expiry import expire
 from ._database.holds import holding
-from ._database.tables import POOL_SIZE, open_engine
+from ._database.migrations import POOL_SIZE, open_engine
 from ._database.writes import Writer, delete, replace
 from ._shared.loading import Load, restore_or_load
 from ._shared.states import check_is_autogens, has_an_unfinished_turn

@@ -9,10 +9,9 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from _state_persistence.text import to_json
-
-from .engines import execute, now
-from .tables import CHATS, HOLDS, RECORDS, REPLIES, SESSIONS, UNFINISHED, make_tables
+from .engines import NOW, execute
+from .migrations import prepare_tables
+from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, KeyStatus
 
 Json = dict[str, Any]
 _NO_TEXT = b"\xff"  # No UTF-8 has this byte, so no text has the hash of bytes that begin with it.
@@ -20,6 +19,8 @@ _NO_TEXT = b"\xff"  # No UTF-8 has this byte, so no text has the hash of bytes t
 
 @dataclass
 class Chat:
+    """The database, the id and the owner by which a chat is found."""
+
     engine: AsyncEngine
     id: str
     user: str | None = None
@@ -31,15 +32,17 @@ class Chat:
             check_user(self.user)
 
     @cached_property
-    def key(self) -> str:
+    def id_hash(self) -> str:
         return hash_of(self.id if self.user is None else [self.user, self.id])
 
     @property
     def conversation(self) -> object:
-        return self.engine.url, self.key
+        """Return what tells this conversation from others in the check for shared agents."""
+        return self.engine.url, self.id_hash
 
     def owns(self, table: sql.Table) -> sql.ColumnElement[bool]:
-        return table.c.id_hash == self.key
+        """Match this chat's rows of the table."""
+        return table.c.id_hash == self.id_hash
 
 
 def check_user(user: object) -> None:
@@ -50,7 +53,7 @@ def check_user(user: object) -> None:
 
 
 def hash_of(value: str | list[Any]) -> str:
-    """An id can be a credential, so the database finds a chat by its hash."""
+    """Return the SHA-256 of a text or a list. An id can be a password, so only this is stored."""
     if isinstance(value, str):
         return hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
     text = json.dumps(value, ensure_ascii=False)
@@ -58,8 +61,8 @@ def hash_of(value: str | list[Any]) -> str:
 
 
 def escaped(text: str) -> str:
-    """As within JSON's quotes, since a column of text holds neither a NUL nor half an emoji."""
-    return to_json(text)[1:-1].decode()
+    """Escape the text as JSON does, since a column holds neither a NUL nor half an emoji."""
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace").decode()
 
 
 def _unescaped(text: str) -> str:
@@ -80,14 +83,16 @@ class Row:
     saved_by: str | None  # The holder that saved the unfinished turn.
     holder: str | None
     is_running: bool  # Whether there is a hold that has not expired.
-    content_hash: str | None  # These two are of the Idempotency-Key that was asked for.
+    status: KeyStatus | None  # These three are of the Idempotency-Key, if it is stored.
+    content_hash: str | None
     reply: bytes | None
 
 
 async def read_row(chat: Chat, *, with_state: bool = False, key: str | None = None) -> Row | None:
-    await make_tables(chat.engine)
-    query = _row_query(str(now(chat.engine)), with_state)
-    values = {"id_hash": chat.key, "key_hash": "" if key is None else hash_of(key)}
+    """Return the chat's row, with what is stored under this Idempotency-Key, or None."""
+    await prepare_tables(chat.engine)
+    query = _row_query(with_state)
+    values = {"id_hash": chat.id_hash, "key_hash": "" if key is None else hash_of(key)}
     if (found := (await execute(chat.engine, query, values)).mappings().first()) is None:
         return None
     fields = {"state": b"", **found}
@@ -96,25 +101,24 @@ async def read_row(chat: Chat, *, with_state: bool = False, key: str | None = No
 
 
 @cache  # To build it takes longer than to run it.
-def _row_query(clock: str, with_state: bool) -> sql.Executable:
+def _row_query(with_state: bool) -> sql.Executable:
     session = SESSIONS.c
-    covers = RECORDS.c.state_size == sql.func.length(session.state)
-    last_record = sql.select(covers & (RECORDS.c.revision == session.revision))
-    last_record = last_record.where(RECORDS.c.id_hash == session.id_hash).correlate(SESSIONS)
-    last_record = last_record.order_by(RECORDS.c.revision.desc()).limit(1)
-    is_the_key = REPLIES.c.key_hash == sql.bindparam("key_hash")
-    tables = (
-        SESSIONS.outerjoin(UNFINISHED, is_current(UNFINISHED))
-        .outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
-        .outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & is_the_key)
+    is_recorded = sql.exists().where(
+        RECORDS.c.id_hash == session.id_hash,
+        RECORDS.c.revision == session.revision,
+        RECORDS.c.state_size == sql.func.length(session.state),
     )
+    is_the_key = REPLIES.c.key_hash == sql.bindparam("key_hash")
+    tables = SESSIONS.outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
+    tables = tables.outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & is_the_key)
     query = sql.select(
         session.revision,
-        sql.func.coalesce(last_record.scalar_subquery(), False).label("is_recorded"),
-        UNFINISHED.c.pending,
-        UNFINISHED.c.holder.label("saved_by"),
+        is_recorded.label("is_recorded"),
+        session.pending,
+        session.saved_by,
         HOLDS.c.holder,
-        sql.func.coalesce(HOLDS.c.expires > sql.literal_column(clock), False).label("is_running"),
+        sql.func.coalesce(HOLDS.c.expires > NOW, False).label("is_running"),
+        REPLIES.c.status,
         REPLIES.c.content_hash,
         REPLIES.c.reply,
         *([session.state] if with_state else []),
@@ -122,13 +126,8 @@ def _row_query(clock: str, with_state: bool) -> sql.Executable:
     return query.select_from(tables).where(session.id_hash == sql.bindparam("id_hash"))
 
 
-def is_current(table: sql.Table) -> sql.ColumnElement[bool]:
-    """Whether the table's row describes a session as it is now."""
-    return (table.c.id_hash == SESSIONS.c.id_hash) & (table.c.revision == SESSIONS.c.revision)
-
-
 async def read_record(chat: Chat, revision: int) -> list[Json] | None:
-    """The public messages up to the revision. None if the record was replaced meanwhile."""
+    """Return the public messages up to the revision, or None if they were replaced meanwhile."""
     query = sql.select(RECORDS.c.revision, RECORDS.c.messages).order_by(RECORDS.c.revision)
     query = query.where(chat.owns(RECORDS), RECORDS.c.revision <= revision)
     rows = (await execute(chat.engine, query)).all()
@@ -142,22 +141,22 @@ async def read_record(chat: Chat, revision: int) -> list[Json] | None:
 
 
 async def ids_of(engine: AsyncEngine, user: str) -> list[str]:
-    await make_tables(engine)
-    query = sql.select(CHATS.c.id).join(SESSIONS, SESSIONS.c.id_hash == CHATS.c.id_hash)
-    query = query.where(CHATS.c.owner == escaped(user)).order_by(CHATS.c.used.desc())
-    return [_unescaped(id) for id in (await execute(engine, query)).scalars()]
+    """Return the ids of the user's chats, last used first."""
+    await prepare_tables(engine)
+    query = sql.select(SESSIONS.c.id).where(SESSIONS.c.owner == escaped(user))
+    found = await execute(engine, query.order_by(SESSIONS.c.used.desc()))
+    return [_unescaped(id) for id in found.scalars()]
 
 
 async def waiting_chats(engine: AsyncEngine) -> list[Json]:
-    """The owned chats in which a call waits and no turn is running, oldest first."""
-    await make_tables(engine)
-    is_running = (HOLDS.c.id_hash == CHATS.c.id_hash) & (HOLDS.c.expires > now(engine))
+    """Return the owned chats in which a call waits and no turn is running, oldest first."""
+    await prepare_tables(engine)
+    session = SESSIONS.c
+    is_running = sql.exists().where(HOLDS.c.id_hash == session.id_hash, HOLDS.c.expires > NOW)
     query = (
-        sql.select(CHATS.c.owner, CHATS.c.id, UNFINISHED.c.pending)
-        .join_from(UNFINISHED, SESSIONS, is_current(UNFINISHED))
-        .join(CHATS, CHATS.c.id_hash == SESSIONS.c.id_hash)
-        .where(CHATS.c.owner.is_not(None), ~sql.exists().where(is_running))
-        .order_by(CHATS.c.used)
+        sql.select(session.owner, session.id, session.pending)
+        .where(session.pending.is_not(None), session.owner.is_not(None), ~is_running)
+        .order_by(session.used)
     )
     return [
         {"user": _unescaped(owner), "id": _unescaped(id), "pending": pending}

@@ -1,36 +1,48 @@
 """Statements and transactions that mean the same on any engine for SQLite or PostgreSQL."""
 
 import asyncio
+import time
 import weakref
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.util import greenlet_spawn
+
+from . import waits
+from .waits import OUTAGES, NoAnswerError, Queue, within
 
 COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
-OUTAGES = (
-    sql.exc.OperationalError,
-    sql.exc.InterfaceError,
-    sql.exc.InternalError,  # Such as a server that has become read-only.
-    sql.exc.TimeoutError,  # No connection of the pool came free.
-)
 _READ_ONLY, _NOT_SERIALIZABLE = "25006", "40001"  # PostgreSQL's codes for these errors.
 _OUTAGE_CODES = ("08", "53", "57", _READ_ONLY)  # Also no connection, no resources, a shutdown.
-_WRITERS: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+_BAD_ADDRESS = (
+    "DATABASE_URL has a port that is no number. Write several hosts as "
+    "postgresql://USER:PASSWORD@/DATABASE?host=ONE:5432&host=TWO:5432&connect_timeout=5"
+)
+_WRITERS: weakref.WeakValueDictionary[object, Queue] = weakref.WeakValueDictionary()
+_LAST_OUTAGES: weakref.WeakKeyDictionary[sql.Engine, float] = weakref.WeakKeyDictionary()
+
+_Result = TypeVar("_Result")
 
 
 def new_engine(url: str, pool_size: int) -> AsyncEngine:
+    """Return an engine for the URL, without connecting."""
     scheme, _, rest = url.partition("://")
     options: dict[str, Any] = {"pool_pre_ping": True, "hide_parameters": True}
     if scheme in ("postgresql", "postgres"):
-        address = sql.make_url(f"postgresql+psycopg://{rest}")
+        try:
+            address = sql.make_url(f"postgresql+psycopg://{rest}")
+        except ValueError:
+            raise ValueError(_BAD_ADDRESS) from None  # Its own words could quote a password.
         options["connect_args"] = {"prepare_threshold": None}  # For transaction poolers.
     elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
-        address = sql.make_url(f"sqlite+aiosqlite://{rest}?timeout=30")
+        # SQLite has to give up before we do, since nothing can cancel its wait for a lock.
+        address = sql.make_url(f"sqlite+aiosqlite://{rest}?timeout={0.9 * waits.LONG_SECONDS}")
         if address.database == ":memory:":  # It lives in one connection, so requests take turns.
             pool_size = 1
         else:
@@ -45,39 +57,102 @@ def new_engine(url: str, pool_size: int) -> AsyncEngine:
 # ---- The two dialects ----
 
 
-def is_postgresql(engine: AsyncEngine) -> bool:
+def is_postgresql(engine: AsyncEngine | sql.Connection) -> bool:
     return engine.dialect.name == "postgresql"
 
 
 def insert(engine: AsyncEngine, table: sql.Table) -> postgresql.Insert | sqlite.Insert:
+    """Return an INSERT that can take an ON CONFLICT clause."""
     return postgresql.insert(table) if is_postgresql(engine) else sqlite.insert(table)
 
 
-def upsert(engine: AsyncEngine, table: sql.Table, key: str, **values: Any) -> sql.Executable:
-    row = insert(engine, table).values(id_hash=key, **values)
+def upsert(engine: AsyncEngine, table: sql.Table, id_hash: str, **values: Any) -> sql.Executable:
+    """Return a statement that adds the chat's row, or changes it if there is one."""
+    row = insert(engine, table).values(id_hash=id_hash, **values)
     changes = {name: row.excluded[name] for name in values}
     return row.on_conflict_do_update(index_elements=["id_hash"], set_=changes)
 
 
-def now(engine: AsyncEngine) -> sql.ColumnElement[float]:
-    """Seconds since 1970 by the database's clock, since the workers' clocks may differ."""
-    if is_postgresql(engine):
-        return sql.literal_column("extract(epoch FROM clock_timestamp())", sql.Double)
-    return sql.literal_column("((julianday('now') - 2440587.5) * 86400)", sql.Double)
+class _Now(sql.ColumnElement[float]):
+    type = sql.Double()
+    inherit_cache = True
+
+
+@compiles(_Now)
+def _now_as_sql(element: _Now, compiler: Any, **options: Any) -> str:
+    if compiler.dialect.name == "postgresql":
+        return "extract(epoch FROM clock_timestamp())"
+    return "((julianday('now') - 2440587.5) * 86400)"
+
+
+NOW = _Now()  # Seconds since 1970 by the database's clock, since the workers' clocks may differ.
 
 
 def code_of(error: BaseException) -> str:
-    """PostgreSQL's code for the error, if it has one."""
+    """Return PostgreSQL's code for the error, if it has one."""
     return str(getattr(getattr(error, "orig", error), "sqlstate", None))
 
 
-# ---- Running statements ----
+# ---- Running statements, with a time limit ----
 
 
 async def execute(
-    engine: AsyncEngine, statement: sql.Executable, values: Mapping[str, Any] | None = None
+    engine: AsyncEngine,
+    statement: sql.Executable,
+    values: Mapping[str, Any] | None = None,
+    *,
+    seconds: float | None = None,
 ) -> Any:
-    """One statement with no transaction around it, so that a frozen worker keeps no lock."""
+    """Run one statement with no transaction around it, so that a frozen worker keeps no lock."""
+    return await limited(engine, _execute(engine, statement, values), seconds)
+
+
+async def transact(
+    engine: AsyncEngine, work: Callable[[AsyncConnection], Awaitable[_Result]], idle_seconds: float
+) -> _Result:
+    """Await work(connection) within one transaction, and return its result.
+
+    The work must begin with a write: SQLite does not wait for others if a read turns into one.
+    """
+
+    async def run() -> _Result:
+        async with transaction(engine, idle_seconds) as connection:
+            return await work(connection)
+
+    return await limited(engine, run())
+
+
+async def limited(
+    engine: AsyncEngine, work: Coroutine[Any, Any, _Result], seconds: float | None = None
+) -> _Result:
+    """Await work on the engine for a limited time. Discard a pool that has proved useless."""
+    pool = engine.pool
+    try:
+        return await within(seconds or waits.LONG_SECONDS, work)
+    except OUTAGES as error:
+        _LAST_OUTAGES[engine.sync_engine] = time.monotonic()
+        # After a failover, the pool's connections still lead to the server that was demoted.
+        is_read_only = code_of(error) == _READ_ONLY or "readonly database" in str(error)
+        is_silent = isinstance(error, NoAnswerError) and is_postgresql(engine)
+        if (is_read_only or is_silent) and engine.pool is pool:
+            await engine.dispose(close=False)  # At once, since even to close can hang.
+            with suppress(NoAnswerError):
+                await within(0.5, greenlet_spawn(pool.dispose))
+        raise
+
+
+def has_just_failed(engine: AsyncEngine) -> bool:
+    """Return whether the engine has met an outage within the last long wait."""
+    last = _LAST_OUTAGES.get(engine.sync_engine)
+    return last is not None and time.monotonic() - last < waits.LONG_SECONDS
+
+
+# ---- Connections, with no time limit ----
+
+
+async def _execute(
+    engine: AsyncEngine, statement: sql.Executable, values: Mapping[str, Any] | None
+) -> Any:
     if statement.is_select and not is_postgresql(engine):  # To set a level would only cost time.
         async with connect(engine) as connection:
             return await connection.execute(statement, values)
@@ -94,7 +169,7 @@ async def execute(
 
 @asynccontextmanager
 async def transaction(engine: AsyncEngine, idle_seconds: float) -> AsyncIterator[AsyncConnection]:
-    """Begin with a write: SQLite does not wait for others if a read turns into one."""
+    """Yield a connection within a transaction, which PostgreSQL ends if it is idle for so long."""
     level = "READ COMMITTED" if is_postgresql(engine) else "SERIALIZABLE"
     async with _writing(engine), connect(engine, level) as connection, connection.begin():
         if is_postgresql(engine):  # LOCAL, since a pooler gives the connection to others too.
@@ -103,18 +178,21 @@ async def transaction(engine: AsyncEngine, idle_seconds: float) -> AsyncIterator
         yield connection
 
 
-def _writing(engine: AsyncEngine) -> AbstractAsyncContextManager[object]:
-    """SQLite has one writer at a time, and its own waiters poll, so some of them would starve."""
+@asynccontextmanager
+async def _writing(engine: AsyncEngine) -> AsyncIterator[None]:
+    """Let SQLite's writers in one by one. Its own waiters poll, so some of them would starve."""
     if is_postgresql(engine):
-        return nullcontext()
-    return _WRITERS.setdefault((asyncio.get_running_loop(), engine.pool), asyncio.Lock())
+        yield
+        return
+    queue = _WRITERS.setdefault((asyncio.get_running_loop(), engine.pool), Queue())
+    async with queue.first_place():
+        with queue.sharing_outages():
+            yield
 
 
 @asynccontextmanager
 async def connect(engine: AsyncEngine, level: str | None = None) -> AsyncIterator[AsyncConnection]:
-    """A connection at this isolation level, on which each outage is one of OUTAGES."""
-    if not sql.event.contains(engine.sync_engine, "handle_error", _reconnect_if_read_only):
-        sql.event.listen(engine.sync_engine, "handle_error", _reconnect_if_read_only)
+    """Yield a connection at this isolation level, on which each outage is one of OUTAGES."""
     connection = None
     try:
         async with AsyncExitStack() as stack:
@@ -127,10 +205,3 @@ async def connect(engine: AsyncEngine, level: str | None = None) -> AsyncIterato
         if connection is None or is_cut or code_of(error).startswith(_OUTAGE_CODES):
             raise sql.exc.OperationalError(None, None, getattr(error, "orig", error)) from error
         raise
-
-
-def _reconnect_if_read_only(context: sql.engine.ExceptionContext) -> None:
-    """After a failover, the pool's connections still lead to the server that was demoted."""
-    error = context.original_exception
-    if code_of(error) == _READ_ONLY or "readonly database" in str(error):
-        context.is_disconnect = True

@@ -13,73 +13,123 @@ from contextlib import asynccontextmanager, suppress
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from _state_persistence.errors import StateError
+
 from .._shared.stopping import uninterrupted
-from . import keeper
+from . import keeper, waits
 from .chats import Chat
-from .engines import execute, insert, now
-from .tables import HOLDS, STOPS, make_tables
+from .engines import NOW, execute, has_just_failed, insert, upsert
+from .migrations import prepare_tables
+from .tables import HOLDS
 
 _POLL_SECONDS = 0.05
-_QUEUES: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+_NESTED = (
+    "this task already has a block open on this chat, so it would wait for itself forever. "
+    "End that block first."
+)
+_QUEUES: weakref.WeakValueDictionary[object, waits.Queue] = weakref.WeakValueDictionary()
+_HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakKeyDictionary()
 
 
 @asynccontextmanager
 async def holding(chat: Chat, on_stop: Callable[[], None] | None = None) -> AsyncIterator["Hold"]:
-    """Wait for the chat's turn, and keep it until the block ends."""
+    """Wait for the chat's turn, and keep it until the block ends.
+
+    `on_stop` is called when the turn is stopped, or has lost its hold to a delete or another turn.
+    """
+    await prepare_tables(chat.engine)
+    open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
+    await _check_is_not_nested(chat, open_holds)
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    place = (asyncio.get_running_loop(), chat.engine, chat.key)
-    async with _QUEUES.setdefault(place, asyncio.Lock()):
-        await make_tables(chat.engine)
-        hold = Hold(chat, on_stop)
-        async with keeper.keeping(chat.engine, hold.kept):
-            try:
+    place = (asyncio.get_running_loop(), chat.engine, chat.id_hash)
+    queue, hold = _QUEUES.setdefault(place, waits.Queue()), Hold(chat, on_stop)
+    async with queue.first_place(), keeper.keeping(chat.engine, hold.kept):
+        open_holds.append(hold)
+        try:
+            with queue.sharing_outages():
                 await hold.take()
-                yield hold
-            finally:
-                if hold.is_held:
-                    await uninterrupted(hold.let_go())
+            yield hold
+        finally:
+            open_holds.remove(hold)
+            if hold.is_held:
+                await uninterrupted(hold.let_go())
+
+
+async def _check_is_not_nested(chat: Chat, open_holds: list["Hold"]) -> None:
+    for hold in open_holds:
+        if hold.chat.id_hash == chat.id_hash:
+            # Only the database can tell whether another engine leads to the same tables.
+            is_there = sql.select(HOLDS.c.holder).where(hold.is_mine)
+            if hold.chat.engine is chat.engine or (await execute(chat.engine, is_there)).first():
+                raise StateError(_NESTED)
 
 
 class Hold:
-    def __init__(self, chat: Chat, on_stop: Callable[[], None] | None) -> None:
+    """One turn's right to write a chat. Each write checks that its row is still there."""
+
+    def __init__(self, chat: Chat, on_stop: Callable[[], None] | None = None) -> None:
         self.chat, self.holder = chat, secrets.token_hex(16)
-        self.kept = keeper.Kept(chat.key, self.holder, on_stop)
+        self.kept = keeper.Kept(chat.id_hash, self.holder, on_stop)
         self.is_held = False
-        self._is_mine = chat.owns(HOLDS) & (HOLDS.c.holder == self.holder)
-        self._mine = {"holder": self.holder, "expires": now(chat.engine) + keeper.HOLD_SECONDS}
+        self.is_mine = chat.owns(HOLDS) & (HOLDS.c.holder == self.holder)
+        self._row = {
+            "holder": self.holder,
+            "expires": NOW + keeper.HOLD_SECONDS,
+            "is_stopped": False,
+        }
 
     async def take(self) -> None:
+        """Wait until the chat is free, and take it."""
         await uninterrupted(self._try())  # A cancel must not land between a write and its answer.
         while not self.is_held:
             await _wait_until_free(self.chat)
             await uninterrupted(self._try(takes_over=True))
 
     async def _try(self, takes_over: bool = False) -> None:
-        engine = self.chat.engine
-        row = insert(engine, HOLDS).values(id_hash=self.chat.key, **self._mine)
+        row = insert(self.chat.engine, HOLDS).values(id_hash=self.chat.id_hash, **self._row)
         take: sql.Executable = row.on_conflict_do_nothing()
         if takes_over:
-            has_expired = HOLDS.c.expires < now(engine)
             take = row.on_conflict_do_update(
-                index_elements=["id_hash"], set_=self._mine, where=has_expired
+                index_elements=["id_hash"], set_=self._row, where=HOLDS.c.expires < NOW
             )
-        self.is_held = bool((await execute(engine, take)).rowcount)
+        try:
+            taken = await execute(self.chat.engine, take)
+        except waits.NoAnswerError:
+            self.is_held = True  # It may be, so it has to be let go.
+            raise
+        self.is_held = self.kept.is_active = bool(taken.rowcount)
 
-    async def confirm(self, connection: AsyncConnection, lets_go: bool) -> bool:
-        """Within a save's transaction: whether the hold is still ours."""
-        change = HOLDS.delete() if lets_go else HOLDS.update().values(self._mine)
-        is_ours = bool((await connection.execute(change.where(self._is_mine))).rowcount)
-        self.kept.is_letting_go = lets_go
-        return is_ours
+    async def seize(self) -> None:
+        """Take the chat at once. A turn that has it can store nothing more."""
+        engine = self.chat.engine
+        await execute(engine, upsert(engine, HOLDS, self.chat.id_hash, **self._row))
+
+    async def confirm(self, connection: AsyncConnection, lets_go: bool, gives_up: bool) -> bool:
+        """Return whether this turn may still write, and lock its hold for the transaction.
+
+        A turn that listens for stops may, after one, only give up what it has stored.
+        """
+        may_write = self.is_mine
+        if self.kept.on_stop and not gives_up:
+            may_write &= ~HOLDS.c.is_stopped
+        change = HOLDS.delete() if lets_go else HOLDS.update().values(expires=self._row["expires"])
+        if not (await connection.execute(change.where(may_write))).rowcount:
+            self.kept.stop()  # Sooner than the keeper would.
+            return False
+        self.kept.is_active = not lets_go  # A worker that freezes now must lose its hold.
+        return True
 
     async def let_go(self) -> None:
-        with suppress(sql.exc.SQLAlchemyError):  # Then it expires.
-            await execute(self.chat.engine, HOLDS.delete().where(self._is_mine))
+        """Free the chat. If that fails, the hold expires."""
+        self.kept.is_active, engine = False, self.chat.engine
+        seconds = waits.SHORT_SECONDS if has_just_failed(engine) else None
+        with suppress(sql.exc.SQLAlchemyError):
+            await execute(engine, HOLDS.delete().where(self.is_mine), seconds=seconds)
 
 
 async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:
-    """Until there is no hold, or none of this holder, or it has been expired for a while."""
-    query = sql.select(HOLDS.c.expires < now(chat.engine)).where(chat.owns(HOLDS))
+    """Wait until there is no hold, or none of this holder, or it has been expired for a while."""
+    query = sql.select(HOLDS.c.expires < NOW).where(chat.owns(HOLDS))
     if holder:
         query = query.where(HOLDS.c.holder == holder)
     expired_for = 0.0
@@ -92,9 +142,12 @@ async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:
 
 
 async def stop_holder(chat: Chat, holder: str) -> None:
-    """Ask it to stop, and wait until it has let go. One that does not listen ends by itself."""
-    ask = insert(chat.engine, STOPS).values(id_hash=chat.key, holder=holder)
-    await execute(chat.engine, ask.on_conflict_do_nothing())
+    """Stop the holder's turn, and return once it can store nothing more.
+
+    A turn that does not listen for stops ends by itself.
+    """
+    is_its = chat.owns(HOLDS) & (HOLDS.c.holder == holder)
+    await execute(chat.engine, HOLDS.update().where(is_its).values(is_stopped=True))
     await _wait_until_free(chat, holder)
-    still_holds = sql.exists().where(chat.owns(HOLDS), HOLDS.c.holder == STOPS.c.holder)
-    await execute(chat.engine, STOPS.delete().where(chat.owns(STOPS), ~still_holds))
+    # A worker that is frozen or cut off has not let go, and could renew its hold later.
+    await execute(chat.engine, HOLDS.delete().where(is_its))

@@ -3,40 +3,32 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sql
+from sqlalchemy.ext.asyncio import AsyncConnection
 
 from _state_persistence.errors import StateError
 from _state_persistence.text import to_json
 
+from .._shared.stopping import uninterrupted
 from . import keeper
 from .chats import Chat, Json, Row, escaped, hash_of
-from .engines import COUNTED, code_of, execute, insert, now, transaction, upsert
+from .engines import COUNTED, NOW, code_of, execute, insert, transact, upsert
 from .holds import Hold
-from .tables import (
-    BESIDE_A_SESSION,
-    CHATS,
-    CLOSED_KEY,
-    HOLDS,
-    OPEN_KEY,
-    RECORDS,
-    REPLIES,
-    SESSIONS,
-    UNFINISHED,
-    make_tables,
-)
+from .migrations import prepare_tables
+from .tables import BESIDE_A_SESSION, HOLDS, RECORDS, REPLIES, SESSIONS, KeyStatus, is_orphan
 
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
 _OVERTAKEN = "the conversation was taken over, changed or deleted during this turn."
 
 
 class OvertakenError(StateError):
-    """The turn has lost a race, so nothing more of it was stored."""
+    """The turn was stopped or has lost a race, so nothing more of it was stored."""
 
 
-class Key(NamedTuple):
-    """A request's Idempotency-Key."""
+class IdempotencyKey(NamedTuple):
+    """A request's Idempotency-Key, and the hash of what the request asks for."""
 
     text: str
     content_hash: str
@@ -47,7 +39,7 @@ class Served:
     """What the web service stores beside a state."""
 
     messages: list[Json] = field(default_factory=list)  # The public ones that the record lacks.
-    key: Key | None = None
+    key: IdempotencyKey | None = None
     reply: str | None = None  # None while the request is not answered.
     gives_up: bool = False  # The unfinished turn was abandoned.
 
@@ -55,7 +47,7 @@ class Served:
 class Writer:
     """Saves one turn over the row that it has read, unless that has changed or the hold is lost."""
 
-    def __init__(self, chat: Chat, row: Row | None, hold: Hold | None) -> None:
+    def __init__(self, chat: Chat, row: Row | None, hold: Hold) -> None:
         self.chat, self.hold = chat, hold
         self.revision = row.revision if row else None
         self.is_recorded = row is None or row.is_recorded
@@ -69,115 +61,146 @@ class Writer:
         *,
         is_last: bool = True,
     ) -> None:
-        """`pending` is None unless the turn is unfinished. The last save lets go of the hold."""
-        revision, write = self._write(state, is_served=served is not None)
+        """Store the state as the chat's next revision, or raise OvertakenError.
+
+        `pending` is None unless the turn is unfinished. The last save lets go of the hold.
+        """
+        revision = _first_revision() if self.revision is None else self.revision + 1
+        values = _session(self.chat, revision, state)
+        if pending is not None:
+            values |= {"saved_by": self.hold.holder, "pending": to_json(pending)}
         beside = [
-            _stamp(self.chat, revision),
-            *self._unfinished(revision, pending),
-            *self._record(revision, len(state), served),
+            *self._record(revision, state, served),
             *self._keys(served or Served(gives_up=True)),
         ]
-        await _commit(self.chat, write, self.hold, is_last, beside)
+        gives_up = served is not None and served.gives_up
+        await _commit(self.hold, self._write(values), beside, lets_go=is_last, gives_up=gives_up)
         self.revision, self.is_unfinished = revision, pending is not None
         self.is_recorded = served is not None
 
-    def _write(self, state: bytes, is_served: bool) -> tuple[int, sql.Executable]:
-        if self.revision is not None:
-            update = SESSIONS.update().where(self.chat.owns(SESSIONS))
-            update = update.where(SESSIONS.c.revision == self.revision)
-            return self.revision + 1, update.values(state=state, revision=self.revision + 1)
-        revision = 0 if is_served else _random_revision()  # The service's ids are never used twice.
-        row = {"id_hash": self.chat.key, "revision": revision, "state": state}
-        return revision, insert(self.chat.engine, SESSIONS).values(row).on_conflict_do_nothing()
+    def _write(self, values: dict[str, Any]) -> sql.Executable:
+        if self.revision is None:
+            row = insert(self.chat.engine, SESSIONS).values(id_hash=self.chat.id_hash, **values)
+            return row.on_conflict_do_nothing()
+        is_unchanged = self.chat.owns(SESSIONS) & (SESSIONS.c.revision == self.revision)
+        return SESSIONS.update().where(is_unchanged).values(values)
 
-    def _unfinished(self, revision: int, pending: list[Json] | None) -> Iterator[sql.Executable]:
-        if pending is not None:
-            assert self.hold  # Only create_app takes none, and its agent never pauses.
-            row = {"revision": revision, "holder": self.hold.holder, "pending": to_json(pending)}
-            yield upsert(self.chat.engine, UNFINISHED, self.chat.key, **row)
-        elif self.is_unfinished:
-            yield UNFINISHED.delete().where(self.chat.owns(UNFINISHED))
-
-    def _record(self, revision: int, size: int, served: Served | None) -> Iterator[sql.Executable]:
+    def _record(
+        self, revision: int, state: bytes, served: Served | None
+    ) -> Iterator[sql.Executable]:
         if served:
             if not self.is_recorded:
                 yield RECORDS.delete().where(self.chat.owns(RECORDS))
-            row = {"revision": revision, "state_size": size, "messages": to_json(served.messages)}
-            yield RECORDS.insert().values(id_hash=self.chat.key, **row)
+            yield _add_to_record(self.chat, revision, state, served.messages)
 
     def _keys(self, served: Served) -> Iterator[sql.Executable]:
-        """The keys of a turn's earlier tries end as the turn does."""
-        reply = OPEN_KEY if served.reply is None else served.reply.encode()
-        if self.is_unfinished and (served.gives_up or served.reply is not None):
-            yield _settle_open_keys(self.chat, CLOSED_KEY if served.gives_up else reply)
+        """Store the request's key. The keys of the turn's earlier tries end as the turn does."""
+        status: KeyStatus = "open" if served.reply is None else "answered"
+        reply = (served.reply or "").encode()
+        if self.is_unfinished and served.gives_up:
+            yield _settle_open_keys(self.chat, "closed")
+        elif self.is_unfinished and status == "answered":
+            yield _settle_open_keys(self.chat, status, reply)
         if key := served.key:
-            row = {"key_hash": hash_of(key.text), "content_hash": key.content_hash, "reply": reply}
-            add = insert(self.chat.engine, REPLIES).values(id_hash=self.chat.key, **row)
+            add = insert(self.chat.engine, REPLIES).values(
+                id_hash=self.chat.id_hash,
+                key_hash=hash_of(key.text),
+                content_hash=key.content_hash,
+                status=status,
+                reply=reply,
+            )
             yield add.on_conflict_do_nothing()
+
+
+async def create_under_a_random_id(chat: Chat, state: bytes) -> None:
+    """Store a new, served chat. No chat has had its id, so it needs no hold and starts at 0."""
+
+    async def work(connection: AsyncConnection) -> None:
+        row = _session(chat, 0, state)
+        await connection.execute(SESSIONS.insert().values(id_hash=chat.id_hash, **row))
+        await connection.execute(_add_to_record(chat, 0, state, []))
+
+    await prepare_tables(chat.engine)
+    await transact(chat.engine, work, keeper.HOLD_SECONDS)
 
 
 async def replace(chat: Chat, hold: Hold, state: bytes) -> None:
     """Make or replace the chat, and forget all that described its earlier state."""
-    revision = _random_revision()
-    write = upsert(chat.engine, SESSIONS, chat.key, revision=revision, state=state)
-    forget = [table.delete().where(chat.owns(table)) for table in BESIDE_A_SESSION]
-    await _commit(chat, write, hold, True, [*forget, _stamp(chat, revision)])
+    write = upsert(chat.engine, SESSIONS, chat.id_hash, **_session(chat, _first_revision(), state))
+    forget: list[sql.Executable] = [t.delete().where(chat.owns(t)) for t in BESIDE_A_SESSION]
+    await _commit(hold, write, forget, lets_go=True)
 
 
 async def delete(chat: Chat) -> bool:
-    await make_tables(chat.engine)
-    # With no hold, not even a chat's first turn can store. Apart, as a save locks this row second.
-    await execute(chat.engine, HOLDS.delete().where(chat.owns(HOLDS)))
-    async with transaction(chat.engine, keeper.HOLD_SECONDS) as connection:
+    """Remove the chat from every table, stop its served turn, and return whether there was one."""
+
+    async def work(connection: AsyncConnection) -> bool:
         deleted = await connection.execute(SESSIONS.delete().where(chat.owns(SESSIONS)))
+        await connection.execute(HOLDS.delete().where(chat.owns(HOLDS)))
         for table in BESIDE_A_SESSION:
-            await connection.execute(table.delete().where(chat.owns(table), is_left_behind(table)))
-    return bool(deleted.rowcount)
+            await connection.execute(table.delete().where(chat.owns(table), is_orphan(table)))
+        return bool(deleted.rowcount)
+
+    async def seize_and_delete() -> bool:
+        # So no turn stores or starts meanwhile. Apart, since a save locks the hold's row second.
+        await Hold(chat).seize()
+        return await transact(chat.engine, work, keeper.HOLD_SECONDS)
+
+    await prepare_tables(chat.engine)
+    return await uninterrupted(seize_and_delete())  # Else a cancel would leave the hold behind.
 
 
-async def close_open_keys(chat: Chat) -> None:
-    await execute(chat.engine, _settle_open_keys(chat, CLOSED_KEY))
-
-
-def is_left_behind(table: sql.Table) -> sql.ColumnElement[bool]:
-    """Not EXISTS, for which PostgreSQL may read all sessions, and for each batch of an expiry."""
-    session = sql.select(SESSIONS.c.id_hash).where(SESSIONS.c.id_hash == table.c.id_hash)
-    return session.correlate(table).scalar_subquery().is_(None)
+async def close_open_keys(hold: Hold) -> None:
+    """Refuse each retry of the chat's unfinished turn from now on, unless the hold is lost."""
+    close = _settle_open_keys(hold.chat, "closed").where(sql.exists().where(hold.is_mine))
+    await execute(hold.chat.engine, close)
 
 
 async def _commit(
-    chat: Chat,
+    hold: Hold,
     write: sql.Executable,
-    hold: Hold | None,
-    lets_go: bool,
     beside: list[sql.Executable],
+    *,
+    lets_go: bool,
+    gives_up: bool = False,
 ) -> None:
+    async def work(connection: AsyncConnection) -> None:
+        # The state goes first: a worker that freezes while it sends so much holds no lock yet.
+        written = await connection.execute(write, execution_options=COUNTED)
+        if not written.rowcount or not await hold.confirm(connection, lets_go, gives_up):
+            raise OvertakenError(_OVERTAKEN)
+        for statement in beside:
+            await connection.execute(statement)
+
     try:
-        async with transaction(chat.engine, keeper.HOLD_SECONDS) as connection:
-            # The state goes first: a worker that freezes while it sends so much holds no lock yet.
-            written = await connection.execute(write, execution_options=COUNTED)
-            if not written.rowcount or (hold and not await hold.confirm(connection, lets_go)):
-                raise OvertakenError(_OVERTAKEN)
-            for statement in beside:
-                await connection.execute(statement)
+        await transact(hold.chat.engine, work, keeper.HOLD_SECONDS)
     except sql.exc.DBAPIError as error:
         if code_of(error) == _FROZE_IN_A_TRANSACTION:
             raise OvertakenError(_OVERTAKEN) from error
         raise
-    if hold and lets_go:
-        hold.is_held = False
+    hold.is_held = not lets_go
 
 
-def _stamp(chat: Chat, revision: int) -> sql.Executable:
+def _session(chat: Chat, revision: int, state: bytes) -> dict[str, Any]:
+    """Return the values of a chat's row, as for a turn that has finished."""
     names = {} if chat.user is None else {"owner": escaped(chat.user), "id": escaped(chat.id)}
-    return upsert(chat.engine, CHATS, chat.key, revision=revision, used=now(chat.engine), **names)
+    finished = {"saved_by": None, "pending": None}
+    return {"revision": revision, "used": NOW, **names, **finished, "state": state}
 
 
-def _settle_open_keys(chat: Chat, reply: bytes) -> sql.Executable:
-    is_open = chat.owns(REPLIES) & (REPLIES.c.reply == OPEN_KEY)
-    return REPLIES.update().where(is_open).values(reply=reply)
+def _add_to_record(chat: Chat, revision: int, state: bytes, messages: list[Json]) -> sql.Executable:
+    row = {"revision": revision, "state_size": len(state), "messages": to_json(messages)}
+    return RECORDS.insert().values(id_hash=chat.id_hash, **row)
 
 
-def _random_revision() -> int:
-    """So that a turn which read an earlier chat of this id never finds its revision again."""
-    return 2**20 + secrets.randbelow(2**30)
+def _settle_open_keys(chat: Chat, status: KeyStatus, reply: bytes = b"") -> sql.Update:
+    is_open = chat.owns(REPLIES) & (REPLIES.c.status == "open")
+    return REPLIES.update().where(is_open).values(status=status, reply=reply)
+
+
+def _first_revision() -> int:
+    """Return a random revision, so that none of an earlier chat with this id comes again.
+
+    It is above those that migrated chats have, and JavaScript's numbers hold it exactly.
+    """
+    return 2**32 + secrets.randbelow(2**52)

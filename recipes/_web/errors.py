@@ -8,13 +8,14 @@ from fastapi import HTTPException
 from _state_persistence.errors import StateError
 
 from .._approvals.checks import ChangedToolError
-from .._database.engines import OUTAGES
+from .._database.waits import OUTAGES
 from .._database.writes import OvertakenError
 from .api_keys import error_without_keys, log_failure
 
 _CONFLICT = (
-    "Another turn was stored first. Send your message again if it has an Idempotency-Key. "
-    "If it has none, read the session first: that turn may be your own earlier try."
+    "The turn was stopped, or another turn was stored first. Unless you stopped it, send your "
+    "message again if it has an Idempotency-Key. If it has none, read the session first: "
+    "the other turn may be your own earlier try."
 )
 _CHANGED_TOOL = "The tool has changed since it was called, so nothing was decided. Deny the call."
 

@@ -6,8 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, StrictBool
 
 from .._database.chats import Json, Row, hash_of
-from .._database.tables import CLOSED_KEY, OPEN_KEY
-from .._database.writes import Key
+from .._database.writes import IdempotencyKey
 from .errors import Refusal
 from .service import with_pending
 
@@ -33,9 +32,11 @@ class Request:
         if self.key is not None and not 0 < len(self.key) <= _MAX_KEY_LENGTH:
             raise Refusal(422, f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters.")
 
-    def stored_key(self) -> Key | None:
+    def stored_key(self) -> IdempotencyKey | None:
+        if self.key is None:
+            return None
         decided = [[each.id, each.approve, each.reason or ""] for each in self.decisions]
-        return None if self.key is None else Key(self.key, hash_of(self.message or decided))
+        return IdempotencyKey(self.key, hash_of(self.message or decided))
 
     def earlier_reply(self, row: Row) -> Json | None:
         """The answer for a key whose request was answered. The row was read with that key."""
@@ -44,7 +45,7 @@ class Request:
             return None
         if row.content_hash != key.content_hash:
             raise Refusal(422, "This Idempotency-Key was used with other content. Use a new one.")
-        if row.reply in (OPEN_KEY, CLOSED_KEY):
+        if row.status != "answered":
             return None
         return with_pending({"reply": row.reply.decode()}, row.pending)
 
@@ -52,11 +53,11 @@ class Request:
         """Answer or refuse what needs no build(). None if the turn has to run."""
         if (answer := self.earlier_reply(row)) is not None:
             return answer
-        if row.reply is None:
+        if row.status is None:
             if row.is_recorded or row.pending is not None:  # Else only the state knows.
                 self.check_fits(row.pending or [])
             return None
-        if row.reply == CLOSED_KEY or row.pending is None:
+        if row.status == "closed" or row.pending is None:
             raise Refusal(409, "This key's turn was stopped or abandoned, and a tool may have run.")
         return with_pending({"reply": ""}, row.pending) if row.pending else None
 

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from _state_persistence.errors import StateError
 
 from .._database.chats import ids_of, waiting_chats
-from .._database.engines import OUTAGES
+from .._database.waits import OUTAGES
 from .errors import Refusal, as_refusal
 from .requests import Decision, Request
 from .service import Service, with_pending

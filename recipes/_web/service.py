@@ -17,8 +17,8 @@ from _state_persistence.targets import Target, call_build
 
 from .._approvals.steps import pending_if_unfinished
 from .._database.chats import Chat, Json, Row, read_record, read_row
-from .._database.tables import make_tables, open_engine
-from .._database.writes import Served, Writer, delete
+from .._database.migrations import open_engine
+from .._database.writes import create_under_a_random_id, delete
 from .._shared.loading import Load, restore_or_load
 from .api_keys import calls_without_keys, error_without_keys, hide_keys, log_failure
 from .checks import check_build, check_servable
@@ -120,10 +120,9 @@ class Service:
 
     async def create(self, user: str | None) -> str:
         chat = await self.chat(secrets.token_urlsafe(32), user)
-        await make_tables(chat.engine)
         async with self.built(chat, None) as target:
             check_servable(target)  # build() can differ from one user to the next.
-            await Writer(chat, None, None).save(await snapshot(target), None, Served())
+            await create_under_a_random_id(chat, await snapshot(target))
         return chat.id
 
     async def read(self, chat: Chat) -> Json:

@@ -1,6 +1,7 @@
 """A turn of the web service: wait, load, run, save. And the request that stops one."""
 
 import asyncio
+from typing import NoReturn
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.base import TaskResult
@@ -20,8 +21,7 @@ from .._approvals.steps import pending_if_unfinished, unfinished_agents
 from .._approvals.turns import take_turn
 from .._database.chats import Chat, Json, Row
 from .._database.holds import Hold, holding, stop_holder
-from .._database.tables import OPEN_KEY
-from .._database.writes import Served, Writer, close_open_keys
+from .._database.writes import OvertakenError, Served, Writer, close_open_keys
 from .._shared.stopping import until_cancelled
 from .api_keys import calls_without_keys, error_without_keys, log_failure, words_without_keys
 from .errors import Refusal, as_http_errors, as_refusal
@@ -29,6 +29,8 @@ from .old_rows import messages_in_the_state
 from .requests import Request
 from .service import Service, found, with_pending
 from .speakers import Audience, Emit
+
+_STOPPED = "The turn was stopped."
 
 
 async def answer(service: Service, chat: Chat, request: Request, emit: Emit) -> Json:
@@ -43,8 +45,9 @@ async def answer(service: Service, chat: Chat, request: Request, emit: Emit) -> 
                 return await _ServedTurn(Writer(chat, row, hold), request, emit).take(
                     service, row, stop
                 )
-            except _StoppedError:
-                await _give_up(service, chat, await found(chat, with_state=True), hold)
+            except Refusal as refusal:
+                if refusal.status_code == 409 and stop.is_cancelled():
+                    await _end_a_stopped_turn(service, chat, hold)
                 raise
     except Refusal as refusal:
         if refusal.status_code not in (409, 502):
@@ -67,21 +70,26 @@ async def stop_turn(service: Service, chat: Chat) -> None:
                 await _give_up(service, chat, row, hold)
 
 
+async def _end_a_stopped_turn(service: Service, chat: Chat, hold: Hold) -> NoReturn:
+    """Abandon what the turn has stored, if the chat is still its own, and raise its answer."""
+    row = await found(chat, with_state=True)
+    if row.holder != hold.holder:
+        raise as_refusal(OvertakenError())
+    await _give_up(service, chat, row, hold)
+    raise Refusal(409, _STOPPED)
+
+
 async def _give_up(service: Service, chat: Chat, row: Row, hold: Hold) -> None:
     """Abandon the row's unfinished turn, if it has one."""
     if row.pending is None:
         return
     if service.has_approvers and any(call["may_have_run"] for call in row.pending):
-        return await close_open_keys(chat)  # Only they can tell what became of that call.
+        return await close_open_keys(hold)  # Only they can tell what became of that call.
     async with service.built(chat, row.state) as target:
         earlier = [] if row.is_recorded else await messages_in_the_state(target)
         await abandon_turn(target)
         served = Served(earlier, gives_up=True)
         await Writer(chat, row, hold).save(await snapshot(target), None, served)
-
-
-class _StoppedError(Refusal):
-    """The turn has heard a stop, and nothing of it runs any more."""
 
 
 class _ServedTurn:
@@ -98,7 +106,7 @@ class _ServedTurn:
         async with service.built(self.writer.chat, row.state, self._save_within) as self.target:
             if not row.is_recorded:
                 self.unsaved = await messages_in_the_state(self.target)
-            is_a_retry = row.reply == OPEN_KEY  # Then the state has its message or its decisions.
+            is_a_retry = row.status == "open"  # Then the state has its message or its decisions.
             task = None if is_a_retry else await self._begin()
             try:
                 await self._run(task, stop)
@@ -132,7 +140,7 @@ class _ServedTurn:
         except asyncio.CancelledError:
             if not stop.is_cancelled():
                 raise
-            raise _StoppedError(409, "The turn was stopped.") from None
+            raise Refusal(409, _STOPPED) from None
         except (Refusal, StateError):  # Of a save or a check, and not of the model.
             raise
         except Exception as error:

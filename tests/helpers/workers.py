@@ -5,8 +5,6 @@ import multiprocessing
 import os
 import re
 import runpy
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +18,7 @@ import psycopg
 import pytest
 import sqlalchemy as sql
 from loopback import recall
-from support import ROOT, SCRIPT, finish
+from support import finish
 
 from recipes.web_service import create_app
 from state_persistence import StandIn
@@ -28,6 +26,16 @@ from state_persistence import StandIn
 KEY = "sk-test-0123456789"
 STREAM = {"Accept": "text/event-stream"}
 MODULE = ("-m", "recipes.web_service")
+# The same, but a turn learns only at its save that it has lost its hold.
+DEAF = (
+    "-c",
+    """
+import runpy
+from unittest import mock
+mock.patch("recipes._database.keeper._Keeper.listen").start()
+runpy.run_module("recipes.web_service", run_name="__main__")
+""",
+)
 POSTGRES = os.getenv("TEST_DATABASE_URL")
 # The workers share one start of Python: each is a fork of a process that has done the imports.
 FORKS = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
@@ -78,10 +86,6 @@ def until(condition):
 def become_python(arguments, env, logs):
     os.environ.clear()
     os.environ.update(env)
-    if release := env.get("RELEASE"):  # Another release's code, in place of ours.
-        for name in [n for n in sys.modules if n.startswith(("recipes", "state_persistence"))]:
-            del sys.modules[name]
-        sys.path[:] = [release, *(path for path in sys.path if not Path(path, "recipes").is_dir())]
     for stream, log in zip((sys.stdout, sys.stderr), logs, strict=True):
         os.dup2(os.open(log, os.O_WRONLY), stream.fileno())
     sys.path.insert(0, "")
@@ -180,17 +184,6 @@ def launch(server):
     for process in processes:
         process.kill()
         process.folder.cleanup()
-
-
-@pytest.fixture(scope="session")
-def earlier_release(tmp_path_factory):
-    """A folder with the code of version 1.1."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "archive", "-o", folder / "code.zip", "82ee458", "recipes", SCRIPT.name]
-    if not shutil.which("git") or subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip("needs the git history")
-    shutil.unpack_archive(folder / "code.zip", folder)
-    return str(folder)
 
 
 def held_turn(server, worker, chat, key=None):

@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("recipes.web_service", reason='install ".[web]"')
 
-from workers import database, earlier_release, launch  # noqa: E402, F401
+from workers import database, launch  # noqa: E402, F401
 
 from recipes._database import keeper  # noqa: E402
 from recipes.database import open_database  # noqa: E402

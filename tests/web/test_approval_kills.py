@@ -106,18 +106,3 @@ def test_a_killed_turn_is_running_until_its_hold_expires_and_a_stop_then_ends_it
     assert two.post(f"{chat}/stop").status_code == 204
     assert two.say(chat, "small", "k").status_code == 409
     assert two.say(chat, "other").json() == {"reply": "Refunded other."}
-
-
-def test_an_earlier_release_answers_500_to_an_unfinished_chat(database, launch, earlier_release):
-    Path("plain.py").write_text(
-        "from support import agent, team\nbuild = lambda: team([agent('clerk')], max_turns=1)"
-    )
-    command = ("-m", "recipes.web_service", "--build", "plain:build")
-    [old], [new] = (
-        launch(database, 1, command, RELEASE=earlier_release),
-        launch(database, 1, GUARDED),
-    )
-    [call] = new.say(chat := old.new(), "big").json()["pending"]
-    assert old.say(chat, "Hi").status_code == old.get(chat).status_code == 500
-    assert new.decide(chat, call["id"]).status_code == old.say(chat, "Hi").status_code == 200
-    assert new.said(chat) == ["big", "Hi"] and refunds() == ["big"]

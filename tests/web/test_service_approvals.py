@@ -165,7 +165,7 @@ async def test_no_save_within_a_turn_holds_a_key(desk, monkeypatch, engines, dat
 @both
 @pytest.mark.parametrize(
     ("harm", "status"),
-    [("UPDATE agent_holds SET holder = 'another'", 409), ("DROP TABLE agent_chats", 503)],
+    [("UPDATE agent_holds SET holder = 'another'", 409), ("DROP TABLE agent_public_messages", 503)],
 )
 async def test_a_save_that_fails_is_no_failed_model_call_and_runs_no_tool(make, harm, status):
     class Harmed(Desk):
@@ -270,7 +270,8 @@ async def test_a_stop_never_hits_the_turn_that_comes_next(desk, engines, databas
         async with db_session(desk.clerk, engines[0], chat.split("/")[-1]):  # It cannot hear.
             later = asyncio.create_task(say(client, chat, "refund:A1"))
             stop = asyncio.create_task(client.post(f"{chat}/stop"))
-            while not await asyncio.to_thread(execute, database, "SELECT * FROM agent_stops"):
+            stopped = "SELECT * FROM agent_holds WHERE is_stopped"
+            while not await asyncio.to_thread(execute, database, stopped):
                 await asyncio.sleep(0.01)
             assert not stop.done()
         assert (await stop).status_code == 204
@@ -288,9 +289,7 @@ async def test_the_format_1_tables_of_an_owned_and_unfinished_chat_keep_opening(
         [found] = (await client.get("/pending", headers={"role": "staff"})).json()["sessions"]
         retry = await say(client, chat, "mail:slow", **key("k"))
     assert retry.json()["pending"] == found["pending"] and found["pending"][0]["may_have_run"]
-    assert execute("", "SELECT holder FROM agent_stops") == execute(
-        "", "SELECT holder FROM agent_holds"
-    )
+    assert execute("", "SELECT is_stopped FROM agent_holds") == [(True,)]
 
     execute("", "DELETE FROM agent_holds")
     async with serving(lambda user: desk.clerk(), url, user=lambda: "ann") as client:

@@ -52,7 +52,7 @@ async def test_the_database_example_stores_a_turn():
 async def test_the_examples_on_stored_chats_leave_what_they_say():
     for block in blocks("docs/recipes/database_chats.md"):
         await run_block(block, build=agent, model=FakeModel())
-    assert execute("", "SELECT owner, id FROM agent_chats WHERE id IS NOT NULL") == [
+    assert execute("", "SELECT owner, id FROM agent_sessions WHERE id IS NOT NULL") == [
         ("ann", "colors")
     ]
     states = b"".join(state for (state,) in execute("", "SELECT state FROM agent_sessions"))
@@ -106,7 +106,7 @@ def test_the_support_desk_keeps_its_users_apart_and_its_refunds_for_staff(databa
     [call] = worker.say(chat, "Refund B42.").json()["pending"]
     assert worker.decide(chat, call["id"]).status_code == 403
 
-    execute(database, "UPDATE agent_chats SET used = 0 WHERE owner = 'ann'")
+    execute(database, "UPDATE agent_sessions SET used = 0 WHERE owner = 'ann'")
     env = {"DATABASE_URL": database, "OPENAI_BASE_URL": server.url, **TOKENS}
     assert finish(Process("-m", "support_desk", **env)).stdout == "1 chats expired.\n"
     assert len(worker.get("/sessions").json()["sessions"]) == 1

@@ -180,7 +180,7 @@ def test_a_database_restart_fails_a_turn_only_at_its_save(database, launch, back
     assert len(refunds()) == (1 if back_in_time else 2) and worker.said(chat) == ["refund A1"]
 
 
-def test_a_worker_with_no_holds_that_stores_first_wins(database, launch):
+def test_a_row_that_was_changed_during_a_turn_is_not_overwritten(database, launch):
     [worker] = launch(database, 1, BUILD)
     with in_the_tool(worker, chat := worker.new()) as turn:
         execute(database, "UPDATE agent_sessions SET revision = revision + 1")

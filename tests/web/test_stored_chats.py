@@ -12,7 +12,7 @@ from desk import Desk
 from fastapi import Depends, Header
 from serving import decide, key, listed, new, say, serving, speaker, staff, waiting
 from support import FakeModel, agent, talked, team, user_texts
-from workers import MODULE, Process, execute, held_turn, until
+from workers import MODULE, Process, execute, until
 
 from recipes._database import expiry
 from recipes.approvals import run
@@ -28,7 +28,7 @@ from recipes.database import (
 from recipes.transcript import transcript
 from state_persistence import StateError, snapshot
 
-TABLES = "sessions holds stops replies public_messages unfinished_turns chats".split()  # noqa: SIM905
+TABLES = ["sessions", "holds", "replies", "public_messages"]
 DAY = timedelta(days=1)
 
 
@@ -50,7 +50,7 @@ def rows(database):
 
 
 def age(database, days=2):
-    execute(database, f"UPDATE agent_chats SET used = used - {days * 86400}")
+    execute(database, f"UPDATE agent_sessions SET used = used - {days * 86400}")
 
 
 def id_of(chat):
@@ -108,8 +108,8 @@ async def test_no_other_name_or_id_reaches_an_owned_chat(engine, database):
         assert await turn(engine, id, str(number), user=user) == [str(number)]
     for user, id in chats:
         assert user is None or await db_list(engine, user) == [id]
-    assert execute(database, "SELECT id FROM agent_chats WHERE owner = 'Zoë'") == [("café",)]
-    assert execute(database, "SELECT id FROM agent_chats WHERE owner IS NULL") == [(None,)] * 2
+    assert execute(database, "SELECT id FROM agent_sessions WHERE owner = 'Zoë'") == [("café",)]
+    assert execute(database, "SELECT id FROM agent_sessions WHERE owner IS NULL") == [(None,)] * 2
 
 
 @pytest.mark.parametrize(("user", "error"), [("", ValueError), (7, TypeError), (b"a", TypeError)])
@@ -126,14 +126,13 @@ async def test_a_user_is_listed_by_last_use_and_can_be_erased(engine, database):
     await turn(engine, "a", user="bob")
     assert await db_list(engine, "ann") == ["a", "c", "b"]
     assert [await db_delete(engine, id, user="ann") for id in "abca"] == [True] * 3 + [False]
-    assert await db_list(engine, "ann") == [] and rows(database) == {"sessions": 1, "chats": 1}
+    assert await db_list(engine, "ann") == [] and rows(database) == {"sessions": 1}
 
 
 async def test_a_delete_empties_every_table(engine, database):
     async with serving(Desk().clerk, engine) as client:
         chat, _ = await waiting(client, **key("k"))
-    for table, extra in [("holds", ", 0"), ("stops", "")]:
-        execute(database, f"INSERT INTO agent_{table} SELECT id_hash, 'h'{extra} FROM agent_chats")
+    execute(database, "INSERT INTO agent_holds SELECT id_hash, 'h', 0, true FROM agent_sessions")
     assert list(rows(database)) == TABLES
     assert await db_delete(engine, id_of(chat)) and rows(database) == {}
 
@@ -152,20 +151,14 @@ async def test_a_running_turn_never_stores_after_a_delete(engines, is_new, is_ma
     assert await turn(engines[0], "chat") == ["New."] * is_made_again + ["Hi."]
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-@pytest.mark.parametrize("by_write", [False, True])
-async def test_nor_does_a_turn_that_takes_no_hold(
-    engine, database, launch, server, earlier_release, is_old, by_write
-):
-    [worker] = launch(database, RELEASE=earlier_release if is_old else "")
-    running = held_turn(server, worker, chat := worker.new())
-    await db_delete(engine, id_of(chat))
-    if by_write:
-        await db_write(engine, id_of(chat), await snapshot(await talked(agent(), "New.")))
-    else:
-        await turn(engine, id_of(chat), "New.")
-    server.release.set()
-    assert running.result().status_code == 409 and worker.said(chat) == ["New."]
+async def test_a_revision_does_not_come_again_after_a_write_or_a_delete(engine, database):
+    seen, data = set(), await snapshot(agent())
+    for _ in range(3):
+        await db_delete(engine, "chat")
+        for _ in range(2):
+            await db_write(engine, "chat", data)
+            seen.add(execute(database, "SELECT revision FROM agent_sessions")[0][0])
+    assert len(seen) == 6 and all(2**32 <= revision < 2**53 for revision in seen)
 
 
 # ---- Expiry ----
@@ -180,7 +173,7 @@ async def test_only_idle_chats_expire_even_if_they_wait_for_approval(engine, dat
     age(database)
     await turn(engine, "b", user="ann")
     assert await db_expire(engine, 3 * DAY) == 0 and await db_expire(engine, DAY) == 4
-    assert await db_list(engine, "ann") == ["b"] and rows(database) == {"sessions": 1, "chats": 1}
+    assert await db_list(engine, "ann") == ["b"] and rows(database) == {"sessions": 1}
 
 
 @pytest.mark.parametrize("idle", [timedelta(0), -DAY])
@@ -193,10 +186,8 @@ async def test_a_chat_whose_turn_is_running_stays_and_a_dead_hold_protects_none(
     for id in ("running", "killed"):
         await turn(engines[0], id, user="ann")
     age(database)
-    execute(
-        database,
-        "INSERT INTO agent_holds SELECT id_hash, 'h', 0 FROM agent_chats WHERE id = 'killed'",
-    )
+    dead = "SELECT id_hash, 'h', 0, false FROM agent_sessions WHERE id = 'killed'"
+    execute(database, f"INSERT INTO agent_holds {dead}")
     async with db_session(agent, engines[0], "running", user="ann") as target:
         assert await db_expire(engines[1], DAY) == 1
         await talked(target)
@@ -212,21 +203,6 @@ async def test_a_chat_that_was_used_after_it_was_found_idle_stays(engines, datab
     age(database)
     monkeypatch.setattr(expiry, "_delete", late)
     assert await db_expire(engines[0], DAY) == 0 and await db_read(engines[0], "chat")
-
-
-async def test_an_earlier_release_works_beside_a_new_one(engine, database, launch, earlier_release):
-    [old], [new] = launch(database, RELEASE=earlier_release), launch(database, command=MODULE)
-    timeless, changed, deleted = old.new(), new.new(), new.new()
-    for worker, text in [(new, "One."), (old, "Two."), (new, "Three."), (old, "Four.")]:
-        worker.say(changed, text)
-        assert new.said(changed) == old.said(changed) and new.said(changed)[-1] == text
-    assert old.delete(deleted).status_code == 204 and rows(database)["chats"] == 2
-
-    age(database)
-    assert await db_expire(engine, DAY) == 0 and new.get(timeless).status_code == 200
-    assert rows(database) == {"sessions": 2, "chats": 2, "public_messages": 1}
-    age(database)
-    assert await db_expire(engine, DAY) == 2 and rows(database) == {}
 
 
 # ---- load= ----

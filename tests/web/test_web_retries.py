@@ -9,7 +9,7 @@ import pytest
 from loopback import completion, recall
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import FIXTURES
-from workers import execute, held_turn, in_process, overtakable_turn
+from workers import DEAF, execute, held_turn, in_process, overtakable_turn
 
 from recipes.web_service import open_database
 
@@ -31,7 +31,7 @@ def test_a_repeat_gets_the_first_reply_on_any_worker_with_no_model_call(database
 
 @pytest.mark.parametrize("slow", [completion("Too late."), (400, {})], ids=["answers", "fails"])
 def test_the_slower_of_two_racing_tries_gets_the_stored_reply(database, launch, server, slow):
-    one, two = launch(database, 2)
+    one, two = launch(database, 2, DEAF)
     hold = server.hold
     server.hold = lambda request: hold(request) and slow
     turn = overtakable_turn(database, server, one, chat := one.new(), key="k")
@@ -41,7 +41,7 @@ def test_the_slower_of_two_racing_tries_gets_the_stored_reply(database, launch, 
 
 
 def test_a_key_with_other_content_or_of_a_wrong_length_is_refused(database, launch, server):
-    worker, slow = launch(database, 2)
+    worker, slow = launch(database, 2, DEAF)
     turn = overtakable_turn(database, server, slow, chat := worker.new(), key="k")
     assert worker.say(chat, "refund A1", "k").status_code == 200
     server.release.set()
@@ -56,7 +56,7 @@ def test_a_key_with_other_content_or_of_a_wrong_length_is_refused(database, laun
 
 
 def test_a_failed_or_beaten_turn_does_not_use_up_its_key(database, launch, server):
-    worker, slow = launch(database, 2)
+    worker, slow = launch(database, 2, DEAF)
     server.answer = lambda request: (400, {})
     assert worker.say(chat := worker.new(), "held", "k").status_code == 502
     turn = overtakable_turn(database, server, slow, chat, key="k")

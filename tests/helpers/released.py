@@ -1,0 +1,38 @@
+"""The fixtures of released databases, on SQLite or PostgreSQL."""
+
+import shutil
+
+import sqlalchemy as sql
+from support import FIXTURES
+
+
+def plain_engine(database):
+    """A synchronous engine for a URL of the `database` fixture."""
+    url = database.replace("postgresql:", "postgresql+psycopg:") or "sqlite:///sessions.db"
+    return sql.create_engine(url, poolclass=sql.NullPool)
+
+
+def install(fixture, database):
+    """Give the empty database the fixture's tables and rows, and return its URL."""
+    shutil.copy(FIXTURES / f"format-1-{fixture}.db", "sessions.db")
+    if not database:
+        return "sqlite:///sessions.db"
+    (tables := sql.MetaData()).reflect(plain_engine(""))
+    rows = contents("")
+    with plain_engine(database).begin() as connection:
+        for table in tables.tables.values():
+            for column in table.columns:
+                column.type = column.type.as_generic()
+            table.create(connection)
+            connection.execute(table.insert(), rows[table.name])
+    return database
+
+
+def contents(database):
+    """Each table's rows, as dicts."""
+    with plain_engine(database).connect() as connection:
+        (tables := sql.MetaData()).reflect(connection)
+        return {
+            name: [row._asdict() for row in connection.execute(table.select().order_by(*table.c))]
+            for name, table in tables.tables.items()
+        }
