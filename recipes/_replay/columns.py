@@ -8,7 +8,7 @@ from .findings import (
     DATA_URL,
     REASONING_TYPE,
     TEXT_NAME,
-    TYPE_NAME,
+    TYPE_FIELDS,
     Finding,
     Kind,
     find,
@@ -20,7 +20,7 @@ from .values import is_empty, leaves, parsed, words
 
 _READ = frozenset({"role", "name", "source", "content", "tool_responses"})
 # These names say too little within a value, but enough as the name of a column.
-_CALL_COLUMN = re.compile(r"(tool|function)(_?name)?|calls?|invocations?")
+_CALL_COLUMNS = {"tool", "tool_name", "function", "function_name", "call", "calls", "invocations"}
 _RESULT_COLUMN = re.compile(r"(result|output|observation)s?")
 _PLACES = {
     Kind.CALL: "tool_calls, in the form of Chat Completions",
@@ -40,14 +40,12 @@ class OtherColumns:
         """Raise a ValueError that names the column, if replay would lose what it holds."""
         if row.keys() <= _READ:
             return
-        for column in row:
-            if column in _READ:
-                continue
-            for finding in _findings(row, column):
-                if not self._is_a_copy(finding, row):
-                    cure = f"Move it into {_PLACES[finding.kind]}, or drop the column"
-                    raise ValueError(f"{_fault(finding.kind, row, column)}. {cure}")
-            _check_type(row, column)
+        for column, finding in _findings(row):
+            if not self._is_a_copy(finding, row):
+                cure = f"Move it into {_PLACES[finding.kind]}, or drop the column"
+                raise ValueError(f"{_fault(finding.kind, row, column)}. {cure}")
+        if not (is_result(row) or _calls_in(row) or isinstance(row.get("content"), list)):
+            _check_type(row)
 
     def _is_a_copy(self, finding: Finding, row: Fields) -> bool:
         """Return whether replay reads the same thing from another place."""
@@ -72,32 +70,35 @@ class OtherColumns:
         return {_values(result.get("content")) for row in self._table for result in results_in(row)}
 
 
-def _findings(row: Fields, column: str) -> Iterator[Finding]:
-    name, value = words(str(column)), parsed(row[column])
-    if is_empty(value) or isinstance(value, bool):
-        return
-    is_about_a_tool = is_result(row) or _calls_in(row)
-    is_the_missing_result = is_result(row) and _lacks_text(row) and TEXT_NAME.fullmatch(name)
-    if is_the_missing_result or (is_about_a_tool and _RESULT_COLUMN.fullmatch(name)):
-        yield Finding(Kind.RESULT, value)
-    if _CALL_COLUMN.fullmatch(name):
-        name = "tool_call"
-    # Parts are the message itself, so any text in them has to be in the content too.
-    for finding in find(name, value, wants_text=_lacks_text(row) or name.endswith("parts")):
-        is_read = column == _column_of_calls(row) and finding.kind is Kind.CALL
-        if not is_read:
-            yield finding
+def _findings(row: Fields) -> Iterator[tuple[str, Finding]]:
+    """Yield each part of a conversation that a column holds, after the name of that column."""
+    lacks_text, has_calls, is_a_result = _lacks_text(row), bool(_calls_in(row)), is_result(row)
+    for column, value in row.items():
+        if column in _READ or value is None:
+            continue
+        name = words(str(column))
+        if (is_a_result or has_calls) and not is_empty(parsed(value)):
+            is_the_missing_result = is_a_result and lacks_text and TEXT_NAME.fullmatch(name)
+            if is_the_missing_result or _RESULT_COLUMN.fullmatch(name):
+                yield column, Finding(Kind.RESULT, value)
+        if name in _CALL_COLUMNS:
+            name = "tool_call"
+        # Parts are the message itself, so any text in them has to be in the content too.
+        for finding in find(name, value, wants_text=lacks_text or name.endswith("parts")):
+            is_read = column == _column_of_calls(row) and finding.kind is Kind.CALL
+            if not is_read:
+                yield column, finding
 
 
-def _check_type(row: Fields, column: str) -> None:
+def _check_type(row: Fields) -> None:
     """Refuse a row whose type says that its content is something other than a speaker's words."""
-    if not TYPE_NAME.fullmatch(words(str(column))) or is_result(row) or _calls_in(row):
-        return
-    type_ = words(str(row[column]))
-    is_other = kind_of_type(type_) or REASONING_TYPE.fullmatch(type_) or type_ == "error"
-    if is_other and not isinstance(row.get("content"), list):
-        fault = f"its column {column!r} says that it is {row[column]!r}, and not a speaker's words"
-        raise ValueError(f"{fault}. Move it into the form of Chat Completions, or drop the row")
+    for column, value in row.items():
+        if words(str(column)) not in TYPE_FIELDS:
+            continue
+        type_ = words(str(value))
+        if kind_of_type(type_) or REASONING_TYPE.fullmatch(type_) or type_ == "error":
+            fault = f"its column {column!r} says that it is {value!r}, and not a speaker's words"
+            raise ValueError(f"{fault}. Give it the form of Chat Completions, or drop the row")
 
 
 def _fault(kind: Kind, row: Fields, column: str) -> str:

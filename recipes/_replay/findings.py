@@ -6,6 +6,7 @@ Each app has its own spelling, so this goes by the words of a name and by the fi
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .values import is_empty, parsed, words
@@ -63,7 +64,7 @@ _MIME_FIELDS = {"mime", "mime_type", "mimetype", "media_type", "content_type"}
 _PLACE_FIELDS = {"data", "bytes", "path", "uri", "url"}
 
 # A field such as "type", and its values.
-TYPE_NAME = re.compile(r"((block|part|message|msg|content|event)_)?(type|kind)")
+TYPE_FIELDS = {"type", "kind", "block_type", "event_type", "message_type", "msg_type", "part_kind"}
 _TYPES = {
     Kind.RESULT: re.compile(rf"(\w+_)?{_TOOL}_(call_)?(result|output|response|return)"),
     Kind.CALL: re.compile(rf"(\w+_)?tool(_\w+)?|({_TOOL}|\w+_search|computer)_call"),
@@ -79,7 +80,7 @@ DATA_URL = re.compile(r"data:\w+/[\w.+-]+[;,]")
 def find(name: str, value: object, wants_text: bool) -> Iterator[Finding]:
     """Yield the parts of a conversation within a value, at any depth. `name` is from words()."""
     value = parsed(value)
-    if is_empty(value) or isinstance(value, bool) or _ASIDE.fullmatch(name):
+    if is_empty(value) or isinstance(value, bool) or _is_aside(name):
         return
     if isinstance(value, list):
         for item in value:
@@ -91,13 +92,14 @@ def find(name: str, value: object, wants_text: bool) -> Iterator[Finding]:
         yield Finding(kind, value)
 
 
+@lru_cache(maxsize=1024)
 def kind_of_type(type_: str) -> Kind | None:
     """Return what a type such as tool_use or input_image stands for."""
     return next((kind for kind, pattern in _TYPES.items() if pattern.fullmatch(type_)), None)
 
 
 def _find_in_fields(name: str, fields: dict[str, Any], wants_text: bool) -> Iterator[Finding]:
-    type_ = next((words(str(fields[each])) for each in fields if TYPE_NAME.fullmatch(each)), "")
+    type_ = next((words(str(fields[each])) for each in fields if each in TYPE_FIELDS), "")
     is_reasoning = REASONING_TYPE.fullmatch(type_) or fields.get("thought") is True
     if is_reasoning or _CITATION_TYPE.fullmatch(type_):
         return
@@ -114,6 +116,12 @@ def _find_in_fields(name: str, fields: dict[str, Any], wants_text: bool) -> Iter
             yield from (Finding(Kind.RESULT, each) for each in results if not is_empty(each))
 
 
+@lru_cache(maxsize=1024)  # Each row repeats the same few names.
+def _is_aside(name: str) -> bool:
+    return bool(_ASIDE.fullmatch(name))
+
+
+@lru_cache(maxsize=1024)
 def _kind_of_name(name: str) -> Kind | None:
     if _RESULT.fullmatch(name):
         return Kind.RESULT
@@ -133,13 +141,15 @@ def _kind_of_fields(fields: dict[str, Any]) -> Kind | None:
 
 def _kind_of_a_single_value(name: str, value: object, wants_text: bool) -> Kind | None:
     kind = _kind_of_name(name)
-    if isinstance(value, int | float) or (isinstance(value, str) and value.isdigit()):
-        is_a_count = kind is Kind.CALL or (name.endswith("s") and not name.endswith("ids"))
-        if kind and is_a_count:
-            return None
-    if kind or not isinstance(value, str):
-        return kind
+    if kind:
+        is_a_number = isinstance(value, int | float) or str(value).isdigit()
+        may_count = kind is Kind.CALL or (name.endswith("s") and not name.endswith("ids"))
+        return None if is_a_number and may_count else kind
+    if not isinstance(value, str):
+        return None
     if DATA_URL.match(value):
         return Kind.ATTACHMENT
+    if not wants_text:
+        return None
     is_text = TEXT_NAME.fullmatch(name) or (_PROSE.search(value) and not _LABEL.fullmatch(name))
-    return Kind.TEXT if wants_text and is_text else None
+    return Kind.TEXT if is_text else None

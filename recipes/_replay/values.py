@@ -18,13 +18,14 @@ def words(name: str) -> str:
 
 def parsed(value: object) -> object:
     """Return the dict or list that a value stands for, such as the JSON text of an SQL column."""
-    if isinstance(value, BaseModel):
-        return value.model_dump(warnings=False)
-    if isinstance(value, tuple):
+    if isinstance(value, str):
+        if value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError):
+                return json.loads(value)
+    elif isinstance(value, tuple):
         return list(value)
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(value)
+    elif isinstance(value, BaseModel):
+        return value.model_dump(warnings=False)
     return value
 
 
