@@ -236,16 +236,10 @@ def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
 
 async def _take_turn(model: ChatCompletionClient, path: str, message: str) -> str:
     """Run one turn of the chat in the file. The demo needs no library, so it is imported here."""
-    from _state_persistence.errors import StateError
     from _state_persistence.files import session
-    from _state_persistence.losses import LostPartWarning
 
-    warnings.simplefilter("error", LostPartWarning)
-    try:
-        async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
-            return await ask(agent, message)
-    except LostPartWarning as lost:
-        raise StateError(f"Cannot load {path}: a turn here would erase its {lost.what}.") from None
+    async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
+        return await ask(agent, message)
 
 
 async def _run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The stored format: AutoGen's own state as JSON, with one more field for our metadata."""
+"""The stored format: AutoGen's own state as JSON, with our metadata and what it leaves out."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from .errors import REPLAY_IT, UNWRAP_IT, StateError, as_state_errors
 from .text import to_json
 
 METADATA_FIELD = "state_persistence"
+EXTRAS_FIELD = "full_state"  # In an agent's or a graph's state. See extras.py.
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
 NO_STATE = "this is JSON, but not the state of an agent or a team."
@@ -16,21 +17,26 @@ UNFINISHED_TYPE = "UnfinishedTurnState"
 UNFINISHED_FIELD = "unfinished_turn"
 
 State = Mapping[str, Any]
+Json = dict[str, Any]  # A state or a document that we may change.
 Setup = dict[str, Any]  # What a snapshot notes about one agent or team. See setups.py.
 
 
-def serialize(state: State, setups: list[Setup], *, fast: bool) -> bytes:
-    """Return the document as bytes. Raise ValueError if it would not read back equal."""
+def with_metadata(state: State, setups: list[Setup]) -> Json:
+    """Return the document of this state."""
     if METADATA_FIELD in state:
         raise ValueError(f"its own key {METADATA_FIELD} is reserved")
-    document = {**state, METADATA_FIELD: {"format": FORMAT, "setup": setups}}
+    return {**state, METADATA_FIELD: {"format": FORMAT, "setup": setups}}
+
+
+def serialize(document: State, *, fast: bool) -> bytes:
+    """Return the document as bytes. Raise ValueError if it would not read back equal."""
     _check_reads_back(document)
     data = to_json(document, fast=fast)
     check_size(len(data))
     return data
 
 
-def parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[Setup]]:
+def parse(data: bytes, caller: str = "restore") -> tuple[Json, list[Setup]]:
     """Split the data into AutoGen's state and our setups, of which a bare state has none."""
     if not isinstance(data, bytes | bytearray | str):
         kind = type(data).__name__
@@ -40,15 +46,23 @@ def parse(data: bytes, caller: str = "restore") -> tuple[dict[str, Any], list[Se
     with as_state_errors("the state is empty, cut short or not JSON"):
         state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
     check_is_state(state)
-    if METADATA_FIELD not in state:
-        return state, []
+    setups = setups_in(state)
+    state.pop(METADATA_FIELD, None)
+    return state, setups
+
+
+def setups_in(document: State) -> list[Setup]:
+    """Return the document's own list of setups. A bare state has none."""
+    if METADATA_FIELD not in document:
+        return []
     with as_state_errors(f"the state's {METADATA_FIELD} key is malformed"):
-        metadata = state.pop(METADATA_FIELD)
+        metadata = document[METADATA_FIELD]
         if metadata["format"] > FORMAT:
             raise StateError(f"format {metadata['format']} is newer than this script. Update it.")
         if metadata["format"] != FORMAT or not metadata["setup"]:
             raise ValueError("it has no known format, or no setup")
-        return state, metadata["setup"]
+        setups: list[Setup] = metadata["setup"]
+        return setups
 
 
 def check_is_state(value: object) -> None:

@@ -9,6 +9,7 @@ from .text import printable
 
 RECIPES = "state_persistence_recipes"
 BUILD_IT = "Make each agent, team, model context and memory inside build()."
+IF_STATELESS = "If it keeps nothing, let its save_state raise NotImplementedError."
 UPGRADE_IT = f" If an older AutoGen wrote it, convert it with python -m {RECIPES}.upgrade_state."
 UNWRAP_IT = f" If an app wrapped it, take it out with python -m {RECIPES}.upgrade_state."
 REPLAY_IT = f" If it is a log of messages, use {RECIPES}.replay."
@@ -26,7 +27,7 @@ def as_state_errors(problem: str, hint: str = "") -> Iterator[None]:
     """Convert whatever goes wrong within to a StateError of one line."""
     try:
         yield
-    except (StateError, Warning):  # A warning is raised when the program makes warnings errors.
+    except StateError:
         raise
     except MemoryError:
         raise StateError("there is too little free memory for a state of this size.") from None

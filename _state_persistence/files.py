@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from filelock import AsyncFileLock
-
 from . import disk
 from .blocks import open_block
 from .errors import StateError
+from .locks import locked
+from .memories import update_facts
 from .snapshots import restore, snapshot
 from .targets import AnyTarget, Build, Target
 
@@ -22,16 +22,16 @@ async def session(
 
     `build` makes a fresh agent or team. A file that does not exist starts a new conversation.
     Another block on the same file waits for this one. With `allow_changes`, a prompt or a tool may
-    differ from the saved one. Raise StateError if the file cannot be resumed or saved exactly.
+    differ from the saved one. Raise StateError if the file cannot be resumed or saved exactly,
+    or if this task already has a block on it.
     """
     path = Path(path).resolve()
-    disk.make_folder(path.parent)
-    # Held from the load to the save: an atomic write alone would still lose a racing turn.
-    async with AsyncFileLock(f"{path}.lock", run_in_executor=False):
+    async with locked(path, Path(f"{path}.lock")):
         is_new = not disk.exists(path)
         async with open_block(build, path, is_new, partial(disk.store, path)) as target:
             if not is_new:
                 await load(target, path, allow_changes=allow_changes)
+                update_facts(target, allow_changes=allow_changes)
             yield target
             await save(target, path)
 

@@ -1,73 +1,126 @@
-"""What a snapshot leaves out, and what a restore has no place for."""
+"""Find saved data for which the target has no place. The next save would erase it."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from autogen_agentchat.agents import BaseChatAgent
-from autogen_core.model_context import ChatCompletionContext
-
-from .autogen_internals.agents import memories_of, workbenches_of
-from .autogen_internals.classes import inherits, kinds
-from .documents import State
-from .errors import RECIPES
-from .states import holds_data, side_by_side
-from .text import printable
-from .workbenches import has_state
+from .autogen_internals.agents import model_context_of
+from .autogen_internals.classes import is_autogens
+from .documents import EXTRAS_FIELD, METADATA_FIELD, UNFINISHED_FIELD, Setup, State, setups_in
+from .errors import RECIPES, StateError
+from .extras import can_have_extras, in_words, kind_and_name, match_labels
+from .memories import unpack_memories
+from .pairs import Pair
 
 
-class LostPartWarning(UserWarning):
-    """The target cannot hold a part that was saved, so the next save will erase it."""
+@dataclass(frozen=True)
+class Place:
+    """Where a conversation keeps some of its data, such as the memory "notes" of one agent."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"The saved {printable(what)} has no place to go, and is lost.")
-        self.what = what
+    kind: str
+    name: str
+    owner: str
 
-
-def left_out(name: str) -> str:
-    return f"AutoGen's state leaves out part of {name}, so a resume may not be exact."
-
-
-def saves_full_state(target: object) -> bool:
-    """Return whether its state also holds what AutoGen leaves out."""
-    return bool(getattr(target, "saves_full_state", False))
+    def __str__(self) -> str:
+        return f"{in_words(self.kind, self.name)} of {self.owner}"
 
 
-async def cures_for_losses(target: Any) -> list[str]:
-    """Say what to do about each thing that the target's own save_state() leaves out."""
-    cures = []
-    if kind := await _incomplete_kind(target):
-        cures.append(f"Import {kind} from {RECIPES}.full_state, which saves the rest.")
-    elif inherits(target, BaseChatAgent.save_state) and "UserProxyAgent" not in kinds(target):
-        cures.append("Give its class a save_state and a load_state.")
-    if kinds(target) & {"AssistantAgent", "CodeExecutorAgent", "SocietyOfMindAgent"}:
-        context = target.model_context
-        keeps_more = not inherits(context, ChatCompletionContext.add_message)
-        if keeps_more and inherits(context, ChatCompletionContext.save_state):
-            cures.append("Give its model context a save_state and a load_state.")
-    return cures
+def refuse_losses(lost: list[Place], _new: list[Place]) -> None:
+    if lost:
+        raise StateError(
+            f"this setup has no place for the saved {', '.join(map(str, lost))}, and a save would "
+            f"erase that. Undo the edit, or move or drop the data with {RECIPES}.change_team."
+        )
 
 
-def unplaced_keys(name: str, state: State, like: State) -> list[str]:
-    """Return what full_state or a custom model context saved, and `like` has no field for."""
-    unplaced = []
-    for member, saved, own in side_by_side(name, state, like):
-        if "full_state" not in own and holds_data(saved.get("full_state")):
-            unplaced.append(f"full_state of {member}")
-        if saved.get("type") == "AssistantAgentState":
-            for field, value in saved["llm_context"].items():
-                if field not in own["llm_context"] and holds_data(value):
-                    unplaced.append(f"{field} of {member}'s model context")
-    return unplaced
+def lost_places(pair: Pair) -> Iterator[Place]:
+    """Yield each saved memory and extra that holds data, and that the part does not have."""
+    part = pair.part
+    if pair.setup and pair.setup["memory"].keys() - part.memories.keys():
+        for name, saved in unpack_memories(pair.setup).items():
+            if name not in part.memories and saved.has_own_facts():
+                yield Place("memory", name, part.name)
+    placed = match_labels(pair.extras, part.extras).values()
+    for label, state in pair.extras.items():
+        if label not in placed and holds_data(state):
+            yield Place(*kind_and_name(label), part.name)
 
 
-async def _incomplete_kind(target: Any) -> str | None:
-    """Return the name of the target's AutoGen class, if that class saves only a part of it."""
-    if saves_full_state(target):
-        return None
-    if "AssistantAgent" in kinds(target):
-        has_canvas = any("TextCanvasMemory" in kinds(memory) for memory in memories_of(target))
-        has_tool_state = any([await has_state(workbench) for workbench in workbenches_of(target)])
-        return "AssistantAgent" if has_canvas or has_tool_state else None
-    incomplete = ["GraphFlow", "SocietyOfMindAgent"]
-    if inherits(target, BaseChatAgent.save_state):
-        incomplete += ["CodeExecutorAgent", "MessageFilterAgent"]
-    return next((kind for kind in incomplete if kind in kinds(target)), None)
+def new_places(pair: Pair) -> Iterator[Place]:
+    """Yield each memory and extra of the part for which nothing was saved."""
+    part = pair.part
+    for name in part.memories:
+        if pair.setup and name not in pair.setup["memory"]:
+            yield Place("memory", name, part.name)
+    filled = match_labels(pair.extras, part.extras)
+    for label in part.extras:
+        if label not in filled:
+            yield Place(*kind_and_name(label), part.name)
+
+
+# ---- What a custom class had in its state ----
+
+
+@dataclass
+class Fields:
+    """Saved fields that hold data, and that are missing from a fresh agent's or context's state."""
+
+    holder: Any
+    names: list[str]
+    owner: str
+
+    async def lost_places(self) -> list[Place]:
+        """Ask the holder again once it is loaded, since it may leave out a field that is empty."""
+        own = await self.holder.save_state()
+        return [Place("field", name, self.owner) for name in self.names if name not in own]
+
+
+async def doubtful_fields(pair: Pair) -> list[Fields]:
+    """Return the fields that the part or its model context may have no place for."""
+    part, found = pair.part, []
+    # A load_state() of the user's own may read a field under a name that it does not write.
+    if pair.setup and not part.members and is_autogens(part.target.load_state):
+        ours = {METADATA_FIELD, EXTRAS_FIELD} if can_have_extras(part.target) else {METADATA_FIELD}
+        saved = {name: value for name, value in pair.state.items() if name not in ours}
+        found.append(await _fields(part.target, saved, part.name))
+    if (context := model_context_of(part.target)) is not None and can_have_extras(part.target):
+        turn = pair.state.get(UNFINISHED_FIELD) or pair.state
+        saved = turn.get("llm_context") or pair.extras.get("model_context") or {}
+        found.append(await _fields(context, saved, f"{part.name}'s model context"))
+    return [fields for fields in found if fields.names]
+
+
+async def _fields(holder: Any, saved: State, owner: str) -> Fields:
+    own = await holder.save_state()
+    names = [name for name in saved if name not in own and holds_data({name: saved[name]})]
+    return Fields(holder, names, owner)
+
+
+# ---- Data ----
+
+
+def holds_data(state: object) -> bool:
+    """Return False for a state with only labels and empty values. A number is always data."""
+    if not isinstance(state, Mapping):
+        return state not in (None, "", [])
+    if "message_thread" in state:  # A manager has a count and a speaker before anyone has spoken.
+        return bool(state["message_thread"])
+    if any(map(has_own_facts, setups_in(state))):
+        return True
+    has_labels = str(state.get("type")).endswith("State")
+    skipped = (METADATA_FIELD, "type", "version") if has_labels else (METADATA_FIELD,)
+    return any(
+        holds_data(value)
+        for name, value in state.items()
+        if name not in skipped and not _is_a_summary(name, value)
+    )
+
+
+def has_own_facts(setup: Setup) -> bool:
+    """Return whether a saved memory holds a fact that build() did not give."""
+    return any(saved.has_own_facts() for saved in unpack_memories(setup).values())
+
+
+def _is_a_summary(name: str, value: object) -> bool:
+    """Return whether it is the summary of RecentTurns, which also keeps each message."""
+    return name == "summary" and isinstance(value, Mapping) and value.keys() == {"text", "covers"}

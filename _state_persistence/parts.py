@@ -1,26 +1,25 @@
-"""What a state does not show about each agent and team within a target."""
+"""The one walk over a target. Saving, loading and the rule for sharing all read its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent
-from autogen_agentchat.messages import BaseMessage
 from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
 from autogen_core.memory import ListMemory
-from autogen_core.model_context import ChatCompletionContext
 
 from .autogen_internals import agents, teams
 from .autogen_internals.classes import kinds
-from .autogen_internals.contexts import holds_messages
-from .errors import StateError
-from .targets import Target, directly_within, everyone
+from .claims import has_own_block
+from .extras import Extra, extras_of
+from .memories import list_memories_of
+from .targets import Target, directly_within
 from .workbenches import schemas_of
 
 
 @dataclass
 class Part:
-    """One agent or team within a target."""
+    """An agent or a team, with all that belongs to its conversation."""
 
     target: Any
     name: str
@@ -28,56 +27,62 @@ class Part:
     prompt: str | None = None
     schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
     memories: dict[str, ListMemory] = field(default_factory=dict)
-    members: Sequence[Target] = ()
-    used: bool = False  # It holds a conversation that load_state() would not replace.
-    thread: Sequence[BaseMessage] = ()  # A team's messages.
-    factory: Any = None  # What a team reads its messages back with.
-    selector: ChatCompletionContext | None = None  # What a selector's model reads.
+    members: list["Part"] = field(default_factory=list)  # AutoGen's state of it holds theirs.
+    extras: dict[str, "Extra | Part"] = field(default_factory=dict)  # That state leaves these out.
+    guests: list[Target] = field(default_factory=list)  # Sub-agents that their own block saves.
+
+    def with_members(self) -> Iterator["Part"]:
+        """Yield this part, and each one whose state is within AutoGen's state of it."""
+        yield self
+        for member in self.members:
+            yield from member.with_members()
+
+    def with_all_within(self) -> Iterator["Part"]:
+        """Yield this part, its members and the parts among their extras, at any depth."""
+        for part in self.with_members():
+            yield part
+            for extra in part.extras.values():
+                if isinstance(extra, Part):
+                    yield from extra.with_all_within()
 
 
-async def parts_of(target: Target) -> list[Part]:
-    """Describe the target, and then each agent or team whose state is within the target's."""
-    return [await _describe(each) for each in everyone(target, _saves_its_members)]
-
-
-def _saves_its_members(target: Target) -> bool:
-    return isinstance(target, BaseGroupChat | SocietyOfMindAgent)
-
-
-async def _describe(target: Any) -> Part:
-    part = Part(target, target.name, type(target).__name__)
-    if isinstance(target, AssistantAgent):
-        await _describe_assistant(target, part)
-    elif isinstance(target, BaseGroupChat):
-        await _describe_team(target, part)
-    elif "OpenAIAgent" in kinds(target):
-        part.prompt = agents.instructions_of(target)
-        part.schemas = target.tools
-    elif kinds(target) & {"AzureAIAgent", "OpenAIAssistantAgent"}:
-        part.used = agents.has_live_thread(target)  # load_state() leaves a live thread in place.
-    if _saves_its_members(target):
-        part.members = directly_within(target)
+async def part_of(target: Target, *, lists_tools: bool = True) -> Part:
+    """Describe the target and all within it. To list tools takes time, so it can be left out."""
+    part = await with_only_extras(target, lists_tools=lists_tools)
+    part.prompt, part.memories = _prompt_of(target), list_memories_of(target)
+    if lists_tools:
+        part.schemas = await _schemas_of(target)
+    if isinstance(target, BaseGroupChat | SocietyOfMindAgent):
+        within = directly_within(target)
+        part.members = [await part_of(each, lists_tools=lists_tools) for each in within]
     return part
 
 
-async def _describe_assistant(agent: AssistantAgent, part: Part) -> None:
-    part.prompt = agents.system_prompt_of(agent)
-    part.schemas = agents.handoff_schemas_of(agent)
-    for workbench in agents.workbenches_of(agent):
-        part.schemas += await schemas_of(workbench)
-    for place, memory in enumerate(agents.memories_of(agent), 1):
-        if isinstance(memory, ListMemory):
-            name = f"{memory.name} #{place}" if memory.name in part.memories else memory.name
-            part.memories[name] = memory
+async def with_only_extras(target: Target, *, lists_tools: bool = True) -> Part:
+    """Describe no more of the target than its extras."""
+    part = Part(target, target.name, type(target).__name__)
+    for label, extra in (await extras_of(target)).items():
+        if isinstance(extra, Extra):
+            part.extras[label] = extra
+        elif isinstance(target, AssistantAgent) and has_own_block(extra):
+            part.guests.append(extra)
+        else:
+            part.extras[label] = await part_of(extra, lists_tools=lists_tools)
+    return part
 
 
-async def _describe_team(team: BaseGroupChat, part: Part) -> None:
-    if teams.is_running(team):
-        raise StateError(f"{team.name} is running. Wait until its run has ended.")
-    part.factory = teams.message_factory_of(team)
-    part.thread = await teams.thread_of(team)
-    part.used = bool(part.thread)
-    if isinstance(team, SelectorGroupChat):
-        part.prompt = teams.selector_prompt_of(team)
-        part.selector = await teams.selector_context_of(team)
-        part.used |= holds_messages(part.selector)  # Another team may share it.
+def _prompt_of(target: Target) -> str | None:
+    if isinstance(target, AssistantAgent):
+        return agents.system_prompt_of(target)
+    if isinstance(target, SelectorGroupChat):
+        return teams.selector_prompt_of(target)
+    return agents.instructions_of(target) if "OpenAIAgent" in kinds(target) else None
+
+
+async def _schemas_of(target: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(target, AssistantAgent):
+        return target.tools if "OpenAIAgent" in kinds(target) else []
+    schemas = agents.handoff_schemas_of(target)
+    for workbench in agents.workbenches_of(target):
+        schemas += await schemas_of(workbench)
+    return schemas

@@ -7,7 +7,7 @@ from typing import Any
 
 from .documents import Setup
 from .errors import StateError
-from .memories import pack_memory
+from .memories import pack_memories
 from .parts import Part
 from .states import check_members, differences
 
@@ -19,17 +19,21 @@ def setup_of(part: Part) -> Setup:
         "system_message": part.prompt,
         "tools": {_tool_name(schema): fingerprint(schema) for schema in part.schemas},
         "participants": [member.name for member in part.members],
-        "memory": {name: pack_memory(memory) for name, memory in part.memories.items()},
+        **pack_memories(part.name, part.memories),
     }
 
 
-def check_setups(setups: list[Setup], parts: list[Part], allow_changes: bool) -> None:
-    """Refuse the setups of another target and, unless changes are allowed, those of an edit."""
-    changes = []
-    for saved, part in zip(setups, parts, strict=True):
-        _check_owner(saved, part)
-        changes += _changes(saved, part)
-    if changes and not allow_changes:
+def check_owner(saved: Setup, part: Part) -> None:
+    """Refuse the state of another agent or team. allow_changes does not cover this."""
+    if (saved["kind"], saved["name"]) != (part.kind, part.name):
+        owner = f"{saved['kind']} {saved['name']!r}"
+        raise StateError(f"the state belongs to {owner}, not to {part.kind} {part.name!r}.")
+    check_members(part.name, saved["participants"], [member.name for member in part.members])
+
+
+def check_changes(setups: list[tuple[Setup, Part]]) -> None:
+    """Refuse the edits that allow_changes accepts. Each saved setup comes with its part."""
+    if changes := [change for saved, part in setups for change in _changes(saved, part)]:
         raise StateError(
             f"the state was saved by a different setup: {', '.join(changes)}. "
             "Pass allow_changes=True to go on anyway."
@@ -54,14 +58,6 @@ def _hash(schema: Mapping[str, Any]) -> str:
 
 def _tool_name(schema: Mapping[str, Any]) -> str:
     return str(schema.get("name") or schema.get("server_label") or schema["type"])
-
-
-def _check_owner(saved: Setup, part: Part) -> None:
-    """Refuse the state of another agent or team. allow_changes does not cover this."""
-    if (saved["kind"], saved["name"]) != (part.kind, part.name):
-        owner = f"{saved['kind']} {saved['name']!r}"
-        raise StateError(f"the state belongs to {owner}, not to {part.kind} {part.name!r}.")
-    check_members(part.name, saved["participants"], [member.name for member in part.members])
 
 
 def _changes(saved: Setup, part: Part) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import autogen_agentchat.state
 
-from .documents import UNFINISHED_FIELD, UNFINISHED_TYPE, State
+from .documents import EXTRAS_FIELD, UNFINISHED_FIELD, UNFINISHED_TYPE, Json, State
 from .errors import RECIPES, UNWRAP_IT, UPGRADE_IT, StateError
 from .history import check_history, mend_beside_the_history
 
@@ -27,7 +27,9 @@ def check_state(name: str, state: State, like: State, *, mend: bool = False) -> 
         else:
             _check_type(member, saved, own)
             if _is_built_in(own):  # A custom agent's load_state() is the judge of its own state.
-                _check_fields(member, saved, own, mend)
+                _check_fields(member, saved, own)
+            for history in _histories(saved, own):
+                check_history(member, history, mend=mend)
         if mend:
             mend_beside_the_history(saved)
 
@@ -41,13 +43,6 @@ def side_by_side(name: str, state: State, like: State) -> Iterator[tuple[str, St
     elif _is_built_in(like):
         for field in like.keys() & {"agent_state", "inner_team_state"}:
             yield from side_by_side(name, state[field], like[field])
-
-
-def holds_data(state: object) -> bool:
-    """Return False for a state with only labels, such as {"type": "...", "tools": {"add": {}}}."""
-    if isinstance(state, Mapping):
-        return any(holds_data(state[field]) for field in state.keys() - {"type", "version"})
-    return state is not None
 
 
 def check_members(name: str, old: list[str], new: list[str]) -> None:
@@ -88,14 +83,22 @@ def _check_type(name: str, saved: State, own: State) -> None:
         raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.{hint}")
 
 
-def _check_fields(name: str, saved: State, own: State, mend: bool) -> None:
+def _check_fields(name: str, saved: State, own: State) -> None:
     kind = saved["type"]
     if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - saved.keys():
         raise ValueError(f"{name}'s {kind} has no {min(missing)}")
     if saved["version"] not in ("1.0.0", own["version"]):
         raise StateError(f"{name}'s state has the unknown version {saved['version']}.")
-    if "messages" in own.get("llm_context", ()):
-        check_history(name, saved["llm_context"]["messages"], mend=mend)
     if kind == "TeamState":
         # Sorted, since an editor or a database may have changed the order of the fields.
         check_members(name, sorted(saved["agent_states"]), sorted(own["agent_states"]))
+
+
+def _histories(saved: State, own: State) -> Iterator[list[Json]]:
+    """Yield the messages of each model context in this one state, and those of a surfer."""
+    if _is_built_in(own) and "messages" in own.get("llm_context", ()):
+        yield saved["llm_context"]["messages"]
+    if isinstance(extras := saved.get(EXTRAS_FIELD), Mapping):
+        for label in ("model_context", "chat_history"):
+            if "messages" in extras.get(label, ()):  # A custom context may have another design.
+                yield extras[label]["messages"]

@@ -1,13 +1,14 @@
 """A workbench's tools, and whether it keeps a state."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from autogen_core.tools import Workbench
 
+from .autogen_internals.classes import is_autogens
 from .autogen_internals.tools import stateful_tools_of
+from .errors import IF_STATELESS, StateError
 from .notes import Notes
-from .states import holds_data
 
 _LAST_SCHEMAS: Notes[list[Mapping[str, Any]]] = Notes()
 
@@ -26,9 +27,22 @@ async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
 
 async def has_state(workbench: Workbench) -> bool:
     """Return whether it has a state, or holds a tool that has one, such as an AgentTool."""
-    if stateful_tools_of(workbench):
-        return True
+    name = f"the workbench {type(workbench).__name__}"
+    return bool(stateful_tools_of(workbench)) or await keeps_a_state(name, workbench.save_state)
+
+
+async def keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bool:
+    """Return whether the workbench or the tool that has this method keeps a state of its own.
+
+    An empty state counts, since it can fill later. Raise StateError if the method fails.
+    """
+    if is_autogens(save):  # These return only a label, or the states of what is within.
+        return False
     try:
-        return holds_data(await workbench.save_state())
-    except Exception:
-        return True  # It cannot tell us, which is no reason to lose the turn.
+        await save()
+    except NotImplementedError:
+        return False
+    except Exception as error:
+        fault = f"{name} cannot be saved, as its save_state raised {type(error).__name__}."
+        raise StateError(f"{fault} Mend that method. {IF_STATELESS}") from error
+    return True

@@ -8,33 +8,28 @@ A conversation is a folder of numbered snapshots, and the newest is its present 
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 from autogen_agentchat import conditions
 from autogen_agentchat.agents import AssistantAgent
-from autogen_agentchat.base import (
-    AndTerminationCondition,
-    OrTerminationCondition,
-    TaskResult,
-    Team,
-)
+from autogen_agentchat.base import TaskResult, Team
 from autogen_agentchat.messages import BaseChatMessage, HandoffMessage
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, RoundRobinGroupChat, Swarm
 from autogen_core import CancellationToken
-from filelock import AsyncFileLock
 
 from _state_persistence import disk
 from _state_persistence.autogen_internals.teams import (
-    conditions_within,
     max_turns_of,
     participant_names_of,
     termination_of,
 )
 from _state_persistence.blocks import open_block
+from _state_persistence.locks import check_not_nested, locked
+from _state_persistence.memories import update_facts
+from _state_persistence.sharing import counting_conditions
 from _state_persistence.targets import AnyTarget, Build
 from state_persistence import StandIn, StateError, ask, build_agent, load, run_program, save
 
@@ -45,12 +40,6 @@ _NAME = re.compile(r"checkpoint-[0-9]{6,}(?:-ended)?\.json")
 # Only the text of a stop_reason tells a pause from an end.
 _TURN_IS_OVER = "Maximum number of turns 1 reached."
 _STOP_BUTTON = "External termination requested"
-_COUNTING = (
-    AndTerminationCondition,
-    conditions.MaxMessageTermination,
-    conditions.TimeoutTermination,
-    conditions.TokenUsageTermination,
-)
 _Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
 
@@ -77,6 +66,7 @@ async def checkpointed(
         async with open_block(build, folder, source is None, store_within) as target:
             if source:
                 await load(target, source, allow_changes=allow_changes)
+                update_facts(target, allow_changes=allow_changes)
                 unfinished = _if_newest(source, folder) if unfinished_agents(target) else None
             # A look at a run that has ended, or a fork of it, must not make run_turns go on.
             last_state = await target.save_state() if _has_ended(source) else None
@@ -124,6 +114,7 @@ async def run_turns(
                     return None, True
                 if source:
                     await load(team, source, allow_changes=allow_changes)
+                    update_facts(team, allow_changes=allow_changes)
                 result = await stoppable(team, lambda t: team.run(task=task, cancellation_token=t))
                 ended = _is_the_end(team, result)
                 await save(team, _next_path(folder, ended))
@@ -131,6 +122,7 @@ async def run_turns(
                 return result, ended
 
     for number in range(limit):
+        check_not_nested(folder)  # Here, since the turn is a task of its own.
         turn = take_turn(None if number else task, is_first=number == 0)
         result, ended = await until_cancelled(turn, cancellation_token)
         if result is None:
@@ -152,9 +144,8 @@ def _checked(folder: str | Path, keep: int | None) -> Path:
     return folder
 
 
-def _lock(folder: Path) -> AsyncFileLock:
-    disk.make_folder(folder)
-    return AsyncFileLock(folder / "checkpoints.lock", run_in_executor=False)
+def _lock(folder: Path) -> AbstractAsyncContextManager[None]:
+    return locked(folder, folder / "checkpoints.lock")
 
 
 def _next_path(folder: Path, ended: bool = False) -> Path:
@@ -202,18 +193,11 @@ def _check_team(team: Any) -> None:
         raise StateError(f"{team.name} is Magentic-One, which cannot go on without a new task.")
     if not isinstance(team, BaseGroupChat) or max_turns_of(team) != 1:
         raise StateError(f"run_turns needs a team built with max_turns=1, and {team.name} is not.")
-    for name in _counting(termination_of(team)):
-        warnings.warn(
-            f"{team.name}'s {name} counts across turns, but AutoGen resets it at each turn, "
-            "so it may never fire. Use limit to bound the run.",
-            stacklevel=1,  # The turn is a task of its own, so no caller is on the stack.
+    for condition in counting_conditions(termination_of(team)):
+        raise StateError(
+            f"{team.name}'s {type(condition).__name__} counts across turns, but AutoGen resets it "
+            "at each turn, so it would never fire. Remove it, and bound the run with limit."
         )
-
-
-def _counting(condition: Any) -> list[str]:
-    if isinstance(condition, OrTerminationCondition):
-        return [name for each in conditions_within(condition) for name in _counting(each)]
-    return [type(condition).__name__] if isinstance(condition, _COUNTING) else []
 
 
 def _is_the_end(team: Team, result: TaskResult) -> bool:

@@ -16,7 +16,6 @@ from pydantic import BaseModel
 
 from _state_persistence.history import check_history
 from _state_persistence.images import keeping_images
-from _state_persistence.losses import left_out
 from _state_persistence.text import printable, to_json
 from state_persistence import restore
 
@@ -95,5 +94,5 @@ async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str])
         warnings.warn(f"The replay of {name} may not be exact: {printable(doubt)}.", stacklevel=3)
     for agent in agents.values():
         if await has_tool_state(agent):
-            cause = "A log does not restore the state of its tools."
-            warnings.warn(f"{left_out(agent.name)} {cause}", stacklevel=3)
+            cause = "a log does not restore the state of its tools"
+            warnings.warn(f"The replay of {agent.name} may not be exact: {cause}.", stacklevel=3)

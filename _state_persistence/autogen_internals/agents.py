@@ -8,7 +8,7 @@ from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, Society
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.memory import Memory
 from autogen_core.model_context import ChatCompletionContext
-from autogen_core.models import ChatCompletionClient
+from autogen_core.models import ChatCompletionClient, LLMMessage
 from autogen_core.tools import Workbench
 
 
@@ -67,6 +67,12 @@ def handoff_targets_of(agent: object) -> dict[str, str]:
 def handoff_texts_of(agent: AssistantAgent, target: str) -> list[str]:
     """Return the message of each of the agent's handoffs that leads to this target."""
     return [each.message for each in agent._handoffs.values() if each.target == target]
+
+
+def chat_history_of(surfer: Any) -> list[LLMMessage]:
+    """Return a FileSurfer's or a MultimodalWebSurfer's own list of its messages."""
+    history: list[LLMMessage] = surfer._chat_history
+    return history
 
 
 def inner_team_of(society: SocietyOfMindAgent) -> Team:

@@ -3,10 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
+# What the constructors of BaseChatAgent and of AutoGen's model contexts set.
+ATTRIBUTES_OF_BASES = (
+    "_name",
+    "_description",
+    "_messages",
+    "_initial_messages",
+    "_buffer_size",
+    "_head_size",
+    "_tail_size",
+    "_token_limit",
+    "_tool_schema",
+)
+
+
+def is_autogens(class_or_method: object) -> bool:
+    return getattr(class_or_method, "__module__", "").startswith(_PACKAGES)
+
 
 def kinds(value: object) -> set[str]:
     """Return the AutoGen classes of a value, by name. Some need extra packages to be imported."""
-    return {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("autogen_")}
+    return {each.__name__ for each in type(value).__mro__ if is_autogens(each)}
 
 
 def inherits(value: object, method: Callable[..., Any]) -> bool:

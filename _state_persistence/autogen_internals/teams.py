@@ -76,19 +76,20 @@ def is_running(team: BaseGroupChat) -> bool:
     return team._is_running
 
 
-def is_set_up(team: BaseGroupChat) -> bool:
-    """Return whether the team has made its manager and its seats, as a run or a save does."""
-    return team._initialized
+async def _set_up(team: BaseGroupChat) -> None:
+    """Make the team's manager and its seats, as its first run or save does."""
+    if not team._initialized:
+        await team._init(team._runtime)
 
 
 async def manager_of(team: BaseGroupChat) -> Any:
+    await _set_up(team)
     address = AgentId(team._group_chat_manager_topic_type, team._team_id)
     return await team._runtime.try_get_underlying_agent_instance(address)
 
 
 async def seats_of(team: BaseGroupChat) -> list[Any]:
-    if not team._initialized:
-        await team._init(team._runtime)
+    await _set_up(team)
     addresses = [AgentId(kind, team._team_id) for kind in team._participant_topic_types]
     return [await team._runtime.try_get_underlying_agent_instance(each) for each in addresses]
 
@@ -119,11 +120,13 @@ async def fired_groups_of(graph: GraphFlow) -> dict[str, set[str]]:
 
 
 async def empty_thread(team: BaseGroupChat) -> None:
-    """Erase the team's thread, and what its selector has read of it.
+    """Erase the team's thread, what its selector has read of it, and a graph's fired groups.
 
     reset() would also erase a selector's initial messages, and state that is never saved.
     """
     manager = await manager_of(team)
     if manager._message_thread and isinstance(team, SelectorGroupChat):
         await reset_context(manager._model_context)
+    if isinstance(team, GraphFlow):
+        manager._triggered_activation_groups.clear()
     manager._message_thread = []

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_core.tools import BaseTool, StaticWorkbench, Workbench
+from autogen_core.tools import BaseTool, Workbench
 from autogen_ext.memory.canvas import TextCanvas
 
 from .classes import inherits, kinds
@@ -15,9 +15,9 @@ def stateful_tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
     return [tool for tool in tools if not inherits(tool, BaseTool.save_state_json)]
 
 
-def shown_name_of(tool: BaseTool[Any, Any], workbench: StaticWorkbench) -> str:
+def shown_name_of(tool: BaseTool[Any, Any], workbench: Workbench) -> str:
     """Return the name under which the model sees the tool."""
-    override = workbench._tool_overrides.get(tool.name)
+    override = getattr(workbench, "_tool_overrides", {}).get(tool.name)
     return override.name if override and override.name else tool.name
 
 

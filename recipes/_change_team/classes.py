@@ -1,59 +1,40 @@
 """Accept another class for an agent or a team, and another name for a team."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-from autogen_agentchat.base import ChatAgent, Team
-
-from _state_persistence.documents import METADATA_FIELD, UNFINISHED_FIELD, UNFINISHED_TYPE
-from _state_persistence.parts import parts_of
-from _state_persistence.setups import setup_of
-from _state_persistence.states import side_by_side
-
-from .documents import Json
-
-
-async def adopt(document: Json, target: ChatAgent | Team) -> list[str]:
-    """Note the target's classes and its teams' names in the document, wherever the states fit."""
-    own = dict(await target.save_state())  # First, as it sets up a team for parts_of().
-    own[METADATA_FIELD] = {"setup": [setup_of(part) for part in await parts_of(target)]}
-    changes = [change for pair in _snapshots(document, own) for change in _adopt_owners(*pair)]
-    return list(dict.fromkeys(changes))
+from _state_persistence.documents import (
+    EXTRAS_FIELD,
+    METADATA_FIELD,
+    UNFINISHED_FIELD,
+    UNFINISHED_TYPE,
+    State,
+)
+from _state_persistence.extras import can_have_extras
+from _state_persistence.losses import holds_data
+from _state_persistence.pairs import Pair
 
 
-def _snapshots(saved: Json, own: Json) -> Iterator[tuple[Json, Json]]:
-    """Each snapshot that both have, such as those of sub-agents that full_state saved."""
-    if METADATA_FIELD in saved and METADATA_FIELD in own:
-        yield saved, own
-    for key in own:
-        if isinstance(own[key], dict) and isinstance(saved.get(key), dict):
-            yield from _snapshots(saved[key], own[key])
+async def adopt(pair: Pair) -> list[str]:
+    """Note the part's class, and a team's name, in its setup if they fit. Say what changed."""
+    part, setup = pair.part, pair.setup
+    if setup is None or not _fits(pair, own := await part.target.save_state()):
+        return []  # The restore says what differs.
+    changes = []
+    if "agent_states" in own and setup["name"] != part.name:
+        changes.append(f"{setup['name']} was renamed to {part.name}")
+        setup["name"] = part.name
+    if "inner_team_state" in own:  # A society's one participant is its team.
+        setup["participants"] = [member.name for member in part.members]
+    if setup["kind"] != part.kind:
+        changes.append(f"{part.name}'s class changed from {setup['kind']} to {part.kind}")
+        setup["kind"] = part.kind
+    return changes
 
 
-def _adopt_owners(saved: Json, own: Json) -> Iterator[str]:
-    states = (
-        (old, new)
-        for _, old, new in side_by_side("", saved, own)
-        if not new.keys() & {"message_buffer", "message_thread"}  # These have no setup.
-    )
-    setups = zip(saved[METADATA_FIELD]["setup"], own[METADATA_FIELD]["setup"], strict=False)
-    for (old, new), (old_state, new_state) in zip(setups, states, strict=False):
-        if not _fits(old_state, new_state):
-            return  # restore() says what differs.
-        if "agent_states" in new_state and old["name"] != new["name"]:
-            yield f"{old['name']} was renamed to {new['name']}"
-            old["name"] = new["name"]
-        if "inner_team_state" in new_state:
-            old["participants"] = new["participants"]  # The name of a society's team.
-        if old["kind"] != new["kind"]:
-            yield f"{new['name']}'s class changed from {old['kind']} to {new['kind']}"
-            old["kind"] = new["kind"]
-
-
-def _fits(saved: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
-    """Whether both are of one type, and the target has a place for all that was saved."""
-    # restore() has its own words for these keys.
-    has_each_key = saved.keys() - {METADATA_FIELD, "full_state", UNFINISHED_FIELD} <= own.keys()
+def _fits(pair: Pair, own: State) -> bool:
+    """Return whether both states are of one type, and the part has a place for each saved field."""
+    saved = pair.state
+    judged_later = {METADATA_FIELD, UNFINISHED_FIELD}
+    if can_have_extras(pair.part.target) or not holds_data(saved.get(EXTRAS_FIELD)):
+        judged_later.add(EXTRAS_FIELD)
     is_same_type = saved.get("type") in (own.get("type"), UNFINISHED_TYPE)
     same_seats = set(saved.get("agent_states", ())) == set(own.get("agent_states", ()))
-    return is_same_type and has_each_key and same_seats
+    return is_same_type and same_seats and saved.keys() - judged_later <= own.keys()

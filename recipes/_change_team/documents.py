@@ -1,11 +1,7 @@
 """A snapshot as JSON, with its setups."""
 
-from typing import Any
-
-from _state_persistence.documents import FORMAT, METADATA_FIELD, parse
+from _state_persistence.documents import FORMAT, METADATA_FIELD, Json, parse
 from _state_persistence.errors import StateError
-
-Json = dict[str, Any]
 
 
 def read_document(data: bytes) -> Json:

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from _state_persistence.documents import METADATA_FIELD
+from _state_persistence.documents import METADATA_FIELD, Json
 from _state_persistence.errors import StateError
 
-from .documents import Json, by_participant
+from .documents import by_participant
+
+Renamed = Mapping[str, str | None]  # From an old name to its new one, or to None if it is gone.
 
 
-def renames_that_apply(
-    renamed: Mapping[str, str], old: list[str], new: list[str]
-) -> dict[str, str]:
-    """The entries that apply to this snapshot. One that it lacks may be from an earlier change."""
-    renames = {name: renamed[name] for name in old if renamed.get(name, name) != name}
+def renames_that_apply(renamed: Renamed, old: list[str], new: list[str]) -> dict[str, str]:
+    """Return the entries for these participants. Any other may be from an earlier change."""
+    renames = {name: after for name in old if (after := renamed.get(name)) and after != name}
     kept = [renames.get(name, name) for name in old]
     for before, after in renames.items():
         if after not in new:

@@ -6,12 +6,13 @@ from typing import Any
 from autogen_agentchat.base import Team
 
 from _state_persistence.autogen_internals.teams import message_factory_of
-from _state_persistence.documents import METADATA_FIELD, UNFINISHED_FIELD
+from _state_persistence.documents import EXTRAS_FIELD, METADATA_FIELD, UNFINISHED_FIELD, Json
 from _state_persistence.errors import StateError
+from _state_persistence.losses import Place, has_own_facts, holds_data
 from _state_persistence.snapshots import snapshot
 
 from .._shared.speakers import said_in_public
-from .documents import Json, by_participant
+from .documents import by_participant
 
 
 async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> list[str]:
@@ -48,6 +49,18 @@ async def reseat(document: Json, team: Team, old: list[str], new: list[str]) -> 
     return changes
 
 
+def leavers_with_data(document: Json, team: Team, new: list[str]) -> list[Place]:
+    """Return the participants that the team does not have, and whose seats hold something."""
+    leavers = []
+    for setups in by_participant(document[METADATA_FIELD]["setup"]):
+        name = setups[0]["name"]
+        if name in new:
+            continue
+        if holds_data(document["agent_states"][name]) or any(map(has_own_facts, setups)):
+            leavers.append(Place("participant", name, team.name))
+    return leavers
+
+
 def _drop_turns(states: Json, manager: Json, left: list[str]) -> list[str]:
     """An unfinished turn leaves with its agent, and the run that it was part of is over."""
     paused = [name for name in left if states[name]["agent_state"].get(UNFINISHED_FIELD)]
@@ -60,10 +73,10 @@ async def _empty_snapshot(team: Team) -> Any:
     """Without memories and tools' states, as a newcomer may share those with the others."""
 
     def without_extras(fields: Json) -> Json:
-        fields.pop("full_state", None)
+        fields.pop(EXTRAS_FIELD, None)
         if METADATA_FIELD in fields:  # The team's own snapshot, or that of a team within an agent.
             for setup in fields[METADATA_FIELD]["setup"]:
-                setup["memory"] = {}
+                setup.update(memory={}, given={})
         return fields
 
     return json.loads(await snapshot(team), object_hook=without_extras)

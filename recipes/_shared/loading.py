@@ -1,45 +1,41 @@
 """Two more ways to restore a target."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from autogen_agentchat.agents import SocietyOfMindAgent
-from autogen_agentchat.base import ChatAgent, Team
-from autogen_agentchat.teams import BaseGroupChat
-
-from _state_persistence.autogen_internals.teams import (
-    empty_thread,
-    is_running,
-    is_set_up,
-)
-from _state_persistence.errors import StateError
+from _state_persistence.documents import parse
+from _state_persistence.errors import RECIPES, StateError
+from _state_persistence.loading import load_document
+from _state_persistence.memories import update_facts
+from _state_persistence.parts import part_of
 from _state_persistence.snapshots import restore
-from _state_persistence.targets import everyone
+from _state_persistence.targets import Target
+from _state_persistence.text import printable
 
 Load = Callable[[Any, bytes], Awaitable[object]]  # It takes a fresh target and a snapshot.
 
 
 async def restore_or_load(
-    target: ChatAgent | Team, data: bytes, load: Load | None, *, allow_changes: bool
+    target: Target, data: bytes, load: Load | None, *, allow_changes: bool
 ) -> None:
-    """Restore the target and, if that is refused, give it, still fresh, to the user's `load`."""
+    """Restore a block's target and, if that is refused, give it, still fresh, to the user's `load`.
+
+    If that returns a list of changes, as carry_over does, the list goes to the log.
+    """
     try:
         await restore(target, data, allow_changes=allow_changes)
     except StateError:
         if load is None:
             raise
-        await load(target, data)
+        changes = await load(target, data)
+        if changes and isinstance(changes, list):
+            text = printable("; ".join(map(str, changes)))
+            logging.getLogger(RECIPES).warning("load= changed a chat of %s: %s", target.name, text)
+    update_facts(target, allow_changes=allow_changes)
 
 
-async def reload(target: ChatAgent | Team, data: bytes) -> None:
+async def reload(target: Target, data: bytes) -> None:
     """Restore a target that may hold a conversation, and accept a changed prompt or tool."""
-    for each in everyone(
-        target, lambda one: _is_idle_team(one) or isinstance(one, SocietyOfMindAgent)
-    ):
-        if _is_idle_team(each):
-            await empty_thread(each)
-    await restore(target, data, allow_changes=True)
-
-
-def _is_idle_team(target: object) -> bool:
-    return isinstance(target, BaseGroupChat) and is_set_up(target) and not is_running(target)
+    state, setups = parse(data)
+    await load_document(await part_of(target), state, setups, allow_changes=True)

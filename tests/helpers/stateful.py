@@ -1,9 +1,11 @@
 """Tools, contexts and agents that keep something which AutoGen's own state leaves out."""
 
 from datetime import date
+from types import SimpleNamespace
 
+from autogen_agentchat import agents
 from autogen_agentchat.agents import ApprovalResponse, MessageFilterConfig, PerSourceFilter
-from autogen_agentchat.teams import DiGraphBuilder, SelectorGroupChat
+from autogen_agentchat.teams import DiGraphBuilder, GraphFlow, SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.code_executor import CodeExecutor, CodeResult
 from autogen_core.memory import ListMemory, MemoryContent
@@ -67,7 +69,7 @@ class Basket(Workbench):
     stop = reset = start
 
 
-class Unsaveable(Basket):
+class Stateless(Basket):
     async def save_state(self):
         raise NotImplementedError
 
@@ -104,8 +106,19 @@ class Echo(CodeExecutor):
     stop = restart = start
 
 
-def notes(*texts):
-    return ListMemory(None, [MemoryContent(content=t, mime_type="text/plain") for t in texts])
+def fact(content):
+    return MemoryContent(content=content, mime_type="text/plain")
+
+
+def notes(*texts, name=None):
+    return ListMemory(name, list(map(fact, texts)))
+
+
+def canvas(*texts):
+    memory = TextCanvasMemory()
+    for text in texts:
+        memory.canvas.add_or_update_file("a.txt", text)
+    return memory
 
 
 def full_agent(name="assistant", model=None, **options):
@@ -145,37 +158,59 @@ def panel(model, **options):
     return SelectorGroupChat(members, model, max_turns=2, model_context=context, **options)
 
 
-def with_agent_tools(model):
-    memory = ListMemory()
+# AutoGen's own classes, under the names that the recipe full_state has for them.
+AUTOGEN = SimpleNamespace(**vars(agents), GraphFlow=GraphFlow)
+
+
+def with_a_memory(name, model):
+    memory = notes("Be kind.")
 
     async def remember(task: str) -> str:
-        await memory.add(MemoryContent(content=task, mime_type="text/plain"))
+        await memory.add(fact(task))
         return "Kept."
 
-    clerk = agent("clerk", model, tools=[remember], memory=[memory])
-    helper = full_agent("helper", model, tools=[AgentTool(clerk)])
-    return full_agent("ann", model, tools=[AgentTool(helper)], max_tool_iterations=2)
+    return agent(name, model, tools=[remember], memory=[memory])
 
 
-def with_canvas(model):
+def with_agent_tools(model, classes):
+    clerk = with_a_memory("clerk", model)
+    helper = classes.AssistantAgent("helper", model, tools=[AgentTool(clerk)])
+    return classes.AssistantAgent("ann", model, tools=[AgentTool(helper)], max_tool_iterations=2)
+
+
+def with_canvas(model, classes):
     memory = TextCanvasMemory()
-    return full_agent("ann", model, tools=[memory.get_update_file_tool()], memory=[memory])
+    tools = [memory.get_update_file_tool()]
+    return classes.AssistantAgent("ann", model, tools=tools, memory=[memory])
 
 
+def with_all_within_a_tool(model, classes):
+    counting = classes.AssistantAgent("b", model, tools=[Counter()])
+    society = classes.SocietyOfMindAgent("s", team([counting], max_turns=1), model)
+    coding = coder("f", model, classes.CodeExecutorAgent)
+    members = [only_tasks("f", coding, classes.MessageFilterAgent), society]
+    return classes.AssistantAgent("ann", model, tools=[TeamTool(team(members, model), "ask", ".")])
+
+
+# Each takes a model, and AUTOGEN or the recipe full_state.
 FULL_KINDS = {
     "agent tool": with_agent_tools,
-    "team tool": lambda model: full_agent("ann", model, tools=[TeamTool(panel(model), "ask", ".")]),
-    "tool": lambda model: full_agent("ann", model, tools=[Counter(), weather]),
-    "workbench": lambda model: full_agent("ann", model, workbench=[Basket("put"), Basket("lay")]),
+    "team tool": lambda m, c: c.AssistantAgent("ann", m, tools=[TeamTool(panel(m), "ask", ".")]),
+    "tool": lambda m, c: c.AssistantAgent("ann", m, tools=[Counter(), weather]),
+    "workbench": lambda m, c: c.AssistantAgent("ann", m, workbench=[Basket("put"), Basket("lay")]),
     "canvas": with_canvas,
-    "code": lambda model: coder("ann", model),
-    "society": lambda model: full_state.SocietyOfMindAgent("ann", team(model=model), model),
-    "filter": lambda model: only_tasks("ann", agent("ann", model)),
-    "graph": lambda model: loop(model, max_turns=2),
+    "code": lambda m, c: coder("ann", m, c.CodeExecutorAgent),
+    "society": lambda m, c: c.SocietyOfMindAgent("ann", team(model=m), m),
+    "filter": lambda m, c: only_tasks("ann", agent("ann", m), c.MessageFilterAgent),
+    "graph": lambda m, c: loop(m, c.GraphFlow, max_turns=2),
+    "graph in a tool": lambda m, c: c.AssistantAgent(
+        "ann", m, tools=[TeamTool(loop(m, c.GraphFlow, max_turns=2), "ask", ".")]
+    ),
+    "all within a tool": with_all_within_a_tool,
 }
 
 
-def build_full(kind, dice, model):
+def build_full(kind, dice, model, classes):
     """One of FULL_KINDS, alone or in a team."""
-    target = FULL_KINDS[kind](model)
+    target = FULL_KINDS[kind](model, classes)
     return dice.choice([target, team([target, "bob"], model, max_turns=2)])

@@ -116,9 +116,17 @@ async def test_those_who_stay_keep_their_state_and_their_turn(names, changes, sp
 
 async def test_one_removed_and_one_added_may_be_a_forgotten_rename():
     data = await snapshot(await talked(team("ab", max_turns=1)))
-    with pytest.warns(UserWarning, match="b was removed, c was added.*pass it in renamed"):
+    with pytest.raises(
+        StateError, match="participant b .* participant c .*{'b': 'c'}.*{'b': None}"
+    ):
         await carry_over(target := team("ca", max_turns=1), data)
+    assert "b was removed" in await carry_over(target, data, renamed={"b": None})
     assert await next_speaker(target) == "a"
+
+
+async def test_a_participant_without_data_may_be_replaced():
+    changes = await carry_over(team("ac"), await snapshot(team("ab")))
+    assert changes == ["b was removed", "c was added"]
 
 
 async def test_a_newcomer_hears_neither_a_handoffs_context_nor_a_tools_sub_agent():
@@ -325,7 +333,6 @@ async def test_a_class_that_has_no_place_for_what_was_saved_is_refused():
         await carry_over(agent("a"), await snapshot(Counting("a", FakeModel())))
 
 
-@pytest.mark.filterwarnings("ignore:.*has no place to go", "ignore:.*both lost and gained")
 @pytest.mark.parametrize(
     "hold",
     [
@@ -338,5 +345,5 @@ async def test_the_advice_for_a_changed_inner_team_helps(hold):
     with pytest.raises(StateError, match="c was added.*Give a new name to the tool") as caught:
         await carry_over(hold("abc", "old"), data)
     assert "change_team" not in str(caught.value)
-    await carry_over(target := hold("abc", "new"), data)
+    await carry_over(target := hold("abc", "new"), data, renamed={"old": None})
     assert "Hello." in str(await target.save_state())

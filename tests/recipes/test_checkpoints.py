@@ -170,14 +170,23 @@ async def test_a_team_that_cannot_run_turn_by_turn_is_refused_before_a_model_cal
     [
         lambda: conditions.MaxMessageTermination(3),
         lambda: conditions.TextMentionTermination("END") | conditions.TokenUsageTermination(99),
-        lambda: conditions.SourceMatchTermination(["a"]) & conditions.SourceMatchTermination(["b"]),
+        lambda: conditions.SourceMatchTermination(["a"]) & conditions.MaxMessageTermination(3),
         lambda: conditions.TimeoutTermination(999),
     ],
 )
-async def test_a_condition_that_counts_across_turns_warns_once(make):
-    with pytest.warns(UserWarning, match="counts across turns.*limit") as caught:
-        assert len(await speakers(lambda: trio(None, make()), "run", "Begin.", limit=4)) == 4
-    assert len(caught) == 1
+async def test_a_condition_that_counts_across_turns_is_refused_before_a_model_call(make):
+    model = FakeModel()
+    with pytest.raises(StateError, match="counts across turns.*limit"):
+        await speakers(lambda: trio(model, make()), "run", "Begin.")
+    assert model.requests == [] and history("run") == []
+
+
+async def test_two_conditions_that_do_not_count_may_be_joined():
+    def build():
+        by_b = conditions.SourceMatchTermination(["b"])
+        return trio(None, by_b & conditions.TextMentionTermination("✓"))
+
+    assert await speakers(build, "run", "Begin.") == ["a", "b"]
 
 
 @pytest.mark.parametrize("condition", ['HandoffTermination("user")', "None"])

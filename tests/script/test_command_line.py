@@ -8,9 +8,8 @@ import socket
 from pathlib import Path
 
 import pytest
-from autogen_agentchat.tools import AgentTool
 from loopback import completion
-from stateful import SavedCounting, full_agent, notes
+from stateful import Counter, SavedCounting, full_agent, notes
 from support import (
     ROOT,
     SCRIPT,
@@ -136,9 +135,9 @@ def test_a_typo_in_the_script_is_not_blamed_on_the_server(server, right, typo):
 
 
 HOLDERS = {
-    "memory default_list_memory": lambda: agent(memory=[notes("Likes tea.")]),
-    "full_state of assistant": lambda: full_agent(tools=[AgentTool(agent("helper"))]),
-    "count of assistant's model context": lambda: agent(model_context=SavedCounting()),
+    "memory default_list_memory of assistant": lambda: agent(memory=[notes("Likes tea.")]),
+    "tool counter of assistant": lambda: agent(tools=[Counter()]),
+    "field count of assistant's model context": lambda: agent(model_context=SavedCounting()),
 }
 
 
@@ -147,7 +146,7 @@ async def test_a_session_refuses_a_file_of_which_it_would_erase_a_part(what):
     await save(await talked(HOLDERS[what]()), "chat.json")
     before = Path("chat.json").read_bytes()
     done = call(MAIN, "--offline", "--session", "chat.json", "Hi")
-    assert done.stderr == f"Error: Cannot load chat.json: a turn here would erase its {what}.\n"
+    assert done.stderr.startswith("Error: Cannot load ") and f"the saved {what}, " in done.stderr
     assert done.returncode == 1 and Path("chat.json").read_bytes() == before
 
 

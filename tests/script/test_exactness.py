@@ -1,5 +1,6 @@
 """The standard: a resumed conversation sends the same requests as one that never stopped."""
 
+import itertools
 import json
 import random
 
@@ -13,14 +14,21 @@ from autogen_agentchat.messages import (
     MultiModalMessage,
     StructuredMessage,
 )
-from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
+from autogen_agentchat.teams import (
+    MagenticOneGroupChat,
+    RoundRobinGroupChat,
+    SelectorGroupChat,
+    Swarm,
+)
 from autogen_core import Image
 from autogen_core.model_context import BufferedChatCompletionContext
 from autogen_core.models import UserMessage
+from blocks import every_store
 from pydantic import BaseModel
-from stateful import FULL_KINDS, build_full
-from support import FakeModel, agent, weather
+from stateful import AUTOGEN, FULL_KINDS, build_full
+from support import FakeModel, agent, result, talked, weather
 
+from recipes import full_state
 from recipes.replay import replay
 from state_persistence import restore, snapshot
 
@@ -49,11 +57,11 @@ def random_agent(dice, name, model, handoffs=None):
     )
 
 
-def build(kind, seed, model, max_turns=None, prefix=""):
+def build(kind, seed, model, max_turns=None, prefix="", classes=AUTOGEN):
     """The same seed gives the same setup, in new objects."""
     dice = random.Random(f"{kind} {seed}")
     if kind in FULL_KINDS:
-        return build_full(kind, dice, model)
+        return build_full(kind, dice, model, classes)
     if kind == "agent":
         return random_agent(dice, "ann", model, dice.choice([None, ["user"]]))
     names = [prefix + name for name in ["ann", "bob", "cy"][: dice.randint(2, 3)]]
@@ -105,13 +113,6 @@ async def from_plain_json(old, new, log):
     await new.load_state(json.loads(json.dumps(await old.save_state(), sort_keys=True)))
 
 
-async def without_full_state(old, new, log):
-    def drop(mapping):
-        return {key: value for key, value in mapping.items() if key != "full_state"}
-
-    await new.load_state(json.loads(json.dumps(await old.save_state()), object_hook=drop))
-
-
 async def from_log(old, new, log):
     await replay(new, json.loads(json.dumps([message.dump() for message in log])))
 
@@ -125,13 +126,17 @@ async def as_task(old, new, log):
     return [message for message in log if isinstance(message, BaseChatMessage)]
 
 
-async def converse(kind, seed, carry=None):
-    """Run a conversation. With `carry`, move it into new objects before every run."""
+async def converse(kind, seed, carry=None, classes=(AUTOGEN,)):
+    """Run a conversation. With `carry`, move it into new objects before every run.
+
+    Those are of each of the `classes` in turn.
+    """
     dice, model, log = random.Random(seed), FakeModel(kind not in FULL_KINDS), []
-    target = build(kind, seed, model)
+    targets = (build(kind, seed, model, classes=each) for each in itertools.cycle(classes))
+    target = next(targets)
     for _ in range(RUNS):
         if carry:
-            old, target = target, build(kind, seed, model)
+            old, target = target, next(targets)
             await carry(old, target, log)
         log += (await target.run(task=next_task(dice, kind, log))).messages
     return model.requests, [(message.source, message.type) for message in log]
@@ -143,20 +148,33 @@ async def test_a_snapshot_resumes_exactly(kind, seed):
     assert await converse(kind, seed, from_snapshot) == await converse(kind, seed)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", FULL_KINDS)
-async def test_the_full_state_classes_resume_exactly_and_quietly(kind, seed):
+async def test_what_autogen_leaves_out_resumes_exactly_with_either_kind_of_class(kind, seed):
     never_stopped = await converse(kind, seed)
-    assert await converse(kind, seed, from_snapshot) == never_stopped
-    assert await converse(kind, seed, from_plain_json) == never_stopped
+    classes = [AUTOGEN, AUTOGEN, full_state, full_state]
+    assert await converse(kind, seed, from_snapshot, classes) == never_stopped
+    assert await converse(kind, seed, from_plain_json, [full_state]) == never_stopped
 
 
 @pytest.mark.parametrize("kind", FULL_KINDS)
-async def test_the_same_check_fails_without_what_they_add(kind):
+async def test_the_same_check_fails_with_autogens_own_state(kind):
     for seed in range(6):
-        if await converse(kind, seed, without_full_state) != await converse(kind, seed):
+        if await converse(kind, seed, from_plain_json) != await converse(kind, seed):
             return
     pytest.fail("no seed depends on the added state")
+
+
+@every_store
+@pytest.mark.parametrize("kind", [*KINDS, "nested", *FULL_KINDS])
+async def test_each_store_resumes_exactly_with_autogens_classes(kind, store):
+    seed = 1
+    dice, model, log = random.Random(seed), FakeModel(kind not in FULL_KINDS), []
+    for _ in range(RUNS):
+        async with store(lambda: build(kind, seed, model), "chat") as target:
+            log += (await target.run(task=next_task(dice, kind, log))).messages
+    requests, _ = await converse(kind, seed)
+    assert model.requests == requests
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -219,3 +237,32 @@ async def test_the_seeds_cover_what_the_standard_names():
     assert "ToolCallExecutionEvent TextMessage" in steps  # Reflection.
     messages = [m for requests, _ in runs for request in requests for m in request["messages"]]
     assert any(m["type"].startswith("Function") and len(m["content"]) > 1 for m in messages)
+
+
+class Planner(FakeModel):
+    """Also answers Magentic-One's question on progress, from the request alone."""
+
+    async def create(self, messages, **options):
+        reply = await super().create(messages)
+        if "is_request_satisfied" not in messages[-1].content:
+            return reply
+        answers = {
+            "is_request_satisfied": len(messages) > 4,
+            "is_progress_being_made": True,
+            "is_in_loop": False,
+            "instruction_or_question": reply.content,
+            "next_speaker": "writer",
+        }
+        return result(json.dumps({k: {"reason": "", "answer": v} for k, v in answers.items()}))
+
+
+async def test_magentic_one_resumes_exactly_and_quietly():
+    def build(model):
+        return MagenticOneGroupChat([agent("writer", model), agent("critic", model)], model)
+
+    whole, parts = Planner(), Planner()
+    await talked(await talked(build(whole), "One."), "Two.")
+    await restore(second := build(parts), await snapshot(await talked(build(parts), "One.")))
+    await talked(second, "Two.")
+    assert parts.requests == whole.requests
+    assert any(r["messages"][0]["content"] == "You are writer." for r in whole.requests)

@@ -184,8 +184,8 @@ async def test_a_changed_setup_is_named_and_needs_consent(options, change):
         lambda state, text: state["llm_context"].update({text: 1}),
     ],
 )
-async def test_control_codes_from_a_file_reach_no_error_or_warning(damage):
+async def test_control_codes_from_a_file_reach_no_error(damage):
     damage(state := json.loads(await snapshot(agent())), "世界\x1b[2J\n\x9b\u202e\ud83d")
-    with pytest.raises((StateError, UserWarning)) as caught:
+    with pytest.raises(StateError) as caught:
         await restore(agent(), json.dumps(state).encode())
     assert r"世界\x1b[2J\n\x9b\u202e\ud83d" in str(caught.value)

@@ -1,31 +1,34 @@
-"""An object that is made outside build() never carries one chat into another without a word."""
+"""An object that is made outside build() never carries one chat into another."""
 
 import asyncio
 import gc
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from unittest import mock
 
 import pytest
-from autogen_agentchat.agents import UserProxyAgent
+from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
+from autogen_agentchat.conditions import MaxMessageTermination, TextMentionTermination
 from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
+from autogen_core.memory import Memory
 from autogen_core.model_context import UnboundedChatCompletionContext as Context
-from autogen_core.models import UserMessage
 from autogen_core.tools import FunctionTool, StaticWorkbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
-from stateful import Basket, Counter, coder, full_agent, notes, only_tasks
+from blocks import every_store
+from stateful import Basket, Counter, Stateless, coder, full_agent, notes, only_tasks
 from support import FakeModel, Notebook, agent, talked, team, user_texts, weather
 
 from recipes.checkpoints import checkpointed, history, run_turns
-from recipes.full_state import SocietyOfMindAgent
 from recipes.replay import replay
 from state_persistence import StateError, save, session
 
+END = TextMentionTermination("END")
 PIN = "My PIN is 1234."
-REFUSED = r"model context belongs to another conversation\. Make .* inside build\(\)\.$"
-stores = pytest.mark.parametrize("store", [session, checkpointed])
+REFUSED = r" belongs to another conversation\. Make .* inside build\(\)\."
 
 
 async def turn(build, name, text="Hello.", store=session):
@@ -39,46 +42,61 @@ def selector(context):
     )
 
 
-# What is made once, and how build() uses it.
-CERTAIN = {
-    "agent": (agent, lambda shared: shared),
-    "team": (team, lambda shared: shared),
-    "context": (Context, lambda shared: agent(model_context=shared)),
-    "member": (agent, lambda shared: team([team([shared], name="inner"), "boss"])),
-    "selector's context": (Context, selector),
-    "coder's context": (Context, lambda shared: coder("c", FakeModel(), model_context=shared)),
-    "wrapped agent": (agent, lambda shared: only_tasks("filter", shared)),
-    "society": (lambda: SocietyOfMindAgent("s", team(), FakeModel()), lambda shared: shared),
-}
-POSSIBLE = {
-    "assistant's memory": (notes, lambda shared: agent(memory=[shared])),
-    "assistant's canvas": (TextCanvas, lambda c: full_agent(memory=[TextCanvasMemory(c)])),
-    "assistant's tool counter": (Counter, lambda shared: full_agent(tools=[shared])),
-    "assistant's workbench": (Basket, lambda shared: full_agent(workbench=shared)),
-    "notebook's state": (Notebook, lambda shared: team([shared])),
-}
+def boss(*tools, **options):
+    return agent(model=FakeModel(parallel_calls=False), tools=list(tools) or None, **options)
 
 
-@stores
-@pytest.mark.parametrize(("make", "use"), CERTAIN.values(), ids=CERTAIN)
-async def test_a_used_context_is_refused_for_a_new_chat_on_every_try(make, use, store):
+class Lazy(Basket):
+    async def save_state(self):
+        return {"items": self.items} if self.items else {}
+
+    async def load_state(self, state):
+        self.items = state.get("items", [])
+
+
+# The name in the error, what is made once, and how build() uses it.
+SHARED = [
+    ("assistant's model context", agent, lambda shared: shared),
+    ("RoundRobinGroupChat's state", team, lambda shared: shared),
+    ("assistant's model context", Context, lambda shared: agent(model_context=shared)),
+    ("assistant's model context", agent, lambda s: team([team([s], name="inner"), "boss"])),
+    ("SelectorGroupChat's model context", Context, selector),
+    ("c's model context", Context, lambda s: coder("c", FakeModel(), model_context=s)),
+    ("assistant's model context", agent, lambda shared: only_tasks("filter", shared)),
+    ("s's model context", lambda: SocietyOfMindAgent("s", team(), FakeModel()), lambda s: s),
+    ("helper's model context", lambda: agent("helper"), lambda s: boss(AgentTool(s))),
+    ("a's model context", lambda: agent("a"), lambda s: boss(TeamTool(team([s]), "ask", "."))),
+    ("assistant's memory default_list_memory", notes, lambda shared: agent(memory=[shared])),
+    ("a's memory default_list_memory", notes, lambda s: boss(AgentTool(agent("a", memory=[s])))),
+    ("assistant's canvas", TextCanvas, lambda shared: agent(memory=[TextCanvasMemory(shared)])),
+    ("assistant's tool counter", Counter, boss),
+    ("assistant's workbench Basket", Basket, lambda shared: agent(workbench=shared)),
+    ("assistant's workbench Lazy", Lazy, lambda shared: agent(workbench=shared)),
+    ("notebook's state", Notebook, lambda shared: team([shared])),
+]
+
+
+@every_store
+@pytest.mark.parametrize(("name", "make", "use"), SHARED, ids=[name for name, *_ in SHARED])
+async def test_what_we_save_is_refused_for_a_second_chat_on_every_try(name, make, use, store):
     shared = make()
     await turn(lambda: use(shared), "ann", PIN, store)
     for _ in range(2):
-        with pytest.raises(StateError, match=REFUSED) as caught:
+        with pytest.raises(StateError, match=f"^{name}{REFUSED}") as caught:
             async with store(lambda: use(shared), "bob"):
                 pytest.fail("the block must not run")
     assert "1234" not in str(caught.value) and "ann" not in str(caught.value)
+    assert ("NotImplementedError" in str(caught.value)) == ("workbench" in name)
     assert not os.path.isfile("bob") and history("bob") == []
 
 
-@pytest.mark.parametrize("tool", [AgentTool, lambda inner: TeamTool(team([inner]), "ask", "Ask.")])
-async def test_a_used_sub_agent_of_full_states_class_is_refused(tool):
-    helper = agent("helper")
-    async with session(lambda: full_agent(tools=[tool(helper)]), "ann"):
-        await talked(helper, PIN)
-    with pytest.raises(StateError, match=f"^helper's {REFUSED}"):
-        await turn(lambda: full_agent(tools=[tool(helper)]), "bob")
+async def test_a_chat_that_has_a_file_is_refused_too_and_the_first_goes_on():
+    await turn(lambda: agent(memory=[notes()]), "bob")
+    shared = notes()
+    for _ in range(2):
+        await turn(lambda: agent(memory=[shared]), "ann", PIN)
+        with pytest.raises(StateError, match=REFUSED):
+            await turn(lambda: agent(memory=[shared]), "bob")
 
 
 async def test_run_turns_refuses_a_used_member_before_a_model_call():
@@ -118,33 +136,25 @@ async def test_an_agent_in_an_open_block_is_refused_before_the_load(in_a_thread)
         assert await user_texts(shared) == [PIN]
 
 
-@stores
-@pytest.mark.parametrize("name", POSSIBLE)
-async def test_any_other_shared_part_is_one_warning_that_names_it(name, store):
-    make, use = POSSIBLE[name]
-    shared = make()
-    await turn(lambda: use(shared), "ann", PIN, store)
-    with pytest.warns(UserWarning, match=rf"has used {name}, so .* inside build\(\)") as caught:
-        await turn(lambda: use(shared), "bob", store=store)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-async def test_a_team_that_was_reset_and_files_that_are_used_in_turn_only_warn():
-    shared = team([writer := agent("writer")], max_turns=1)
+async def test_a_team_that_was_reset_is_refused():
+    shared = team(max_turns=1)
     await turn(lambda: shared, "ann", PIN)
-    for name, said in [("bob", ["Hello."]), ("ann", [PIN, "Hello."])]:
-        await shared.reset()
-        with pytest.warns(UserWarning, match="RoundRobinGroupChat's state, writer's model context"):
-            await turn(lambda: shared, name)
-        assert await user_texts(writer) == said
+    await shared.reset()
+    with pytest.raises(StateError, match=REFUSED):
+        await turn(lambda: shared, "bob")
 
 
-async def test_a_context_with_only_its_initial_messages_only_warns():
-    context = Context([UserMessage(content="An example.", source="user")])
-    async with session(lambda: agent(model_context=context), "ann"):
-        pass
-    with pytest.warns(UserWarning, match="assistant's model context"):
-        await turn(lambda: agent(model_context=context), "bob")
+@pytest.mark.parametrize("join", [lambda c: c, lambda c: c | END, lambda c: END | (END & c)])
+async def test_a_condition_that_counts_serves_one_block_at_a_time(join):
+    def build():
+        return team(termination_condition=join(counting))
+
+    counting = MaxMessageTermination(2)
+    await turn(build, "bob")
+    async with session(build, "ann"):
+        with pytest.raises(StateError, match=f"MaxMessageTermination{REFUSED}"):
+            await turn(build, "bob")
+    await turn(build, "bob")
 
 
 async def test_one_agent_for_one_path_and_a_replayed_agent_are_quiet():
@@ -154,22 +164,57 @@ async def test_one_agent_for_one_path_and_a_replayed_agent_are_quiet():
     assert await user_texts(shared) == ["Seed.", "Hello.", "Hello."]
 
 
-async def test_shared_models_plain_tools_and_user_proxies_are_quiet():
+async def test_what_holds_nothing_that_we_save_is_shared_quietly():
+    def build():
+        clerk = agent("a", model, workbench=tools, memory=[elsewhere])
+        return team([clerk, proxy], termination_condition=END)
+
     model, proxy = FakeModel(), UserProxyAgent("person", input_func=lambda _: "Go on.")
-    tools = StaticWorkbench([FunctionTool(weather, "Weather.")])
-    for name in ("ann", "bob"):
-        await turn(lambda: team([full_agent("a", model, workbench=tools), proxy]), name, name)
-    assert "ann" not in str(model.requests[-1])
+    tools = [StaticWorkbench([FunctionTool(weather, "Weather.")]), Stateless()]
+    elsewhere = mock.AsyncMock(spec=Memory)
+    elsewhere.update_context.return_value = None
+    async with session(build, "ann") as ann, session(build, "bob") as bob:
+        await talked(ann, PIN)
+        model.requests.clear()
+        await talked(bob)
+    assert model.requests and PIN not in str(model.requests)
 
 
-@pytest.mark.filterwarnings("ignore:AutoGen's state leaves out")
-async def test_a_sub_agent_of_autogens_class_may_have_a_session_of_its_own():
-    async with (
-        session(lambda: agent("helper"), "helper.json") as helper,
-        session(lambda: agent("boss", tools=[AgentTool(helper)]), "boss.json"),
-    ):
-        await talked(helper)
-    assert os.path.isfile("helper.json") and os.path.isfile("boss.json")
+@pytest.mark.parametrize("make", [agent, full_agent])
+async def test_a_sub_agent_whose_own_block_came_first_stays_that_blocks(make):
+    for said in (["One."], ["One.", "Two."]):
+        async with (
+            session(lambda: agent("helper"), "helper.json") as helper,
+            session(lambda: make("boss", tools=[AgentTool(helper)]), "boss.json"),
+        ):
+            assert await user_texts(await talked(helper, said[-1])) == said
+        assert "One." not in Path("boss.json").read_text()
+
+
+async def test_such_a_sub_agent_serves_one_outer_conversation():
+    async with session(lambda: team(name="helpers"), "helpers.json") as helpers:
+        for _ in range(2):
+            await turn(lambda: boss(TeamTool(helpers, "ask", ".")), "ann", PIN)
+            with pytest.raises(StateError, match="agent helpers belongs to another .* only one"):
+                await turn(lambda: boss(TeamTool(helpers, "ask", ".")), "bob")
+    with pytest.raises(StateError, match=REFUSED):  # Now nothing would save it.
+        await turn(lambda: boss(TeamTool(helpers, "ask", ".")), "ann")
+
+
+async def test_such_a_sub_agent_stays_out_of_the_outer_file_if_its_block_ends_first():
+    async with AsyncExitStack() as own_block:
+        helper = await own_block.enter_async_context(session(lambda: agent("helper"), "helper"))
+        async with session(lambda: boss(AgentTool(helper)), "boss"):
+            await talked(helper, PIN)
+            await own_block.aclose()
+    assert PIN not in Path("boss").read_text()
+
+
+async def test_a_sub_agent_cannot_open_its_own_block_second():
+    helper = agent("helper")
+    async with session(lambda: boss(AgentTool(helper)), "boss"):
+        with pytest.raises(StateError, match=REFUSED):
+            await turn(lambda: helper, "helper")
 
 
 async def test_the_mark_keeps_no_object_alive_and_passes_to_no_new_one():

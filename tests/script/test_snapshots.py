@@ -81,22 +81,13 @@ async def test_a_bare_state_leaves_the_memory_alone():
 
 
 async def test_memories_are_matched_by_name_when_one_is_removed():
-    data = await snapshot(agent(memory=[memory("a", name="old"), memory("b", name="kept")]))
+    data = await snapshot(agent(memory=[memory(name="old"), memory("b", name="kept")]))
     target = agent(memory=[kept := memory(name="kept")])
     with pytest.raises(StateError, match="assistant's memory old was removed"):
         await restore(target, data)
     assert kept.content == []
-    with pytest.warns(UserWarning, match="memory old has no place"):
-        await restore(target, data, allow_changes=True)
+    await restore(target, data, allow_changes=True)
     assert kept.content == memory("b").content
-
-
-async def test_a_memory_keeps_the_list_that_it_was_given():
-    facts = []
-    await restore(
-        agent(memory=[ListMemory(None, facts)]), await snapshot(agent(memory=[memory("a")]))
-    )
-    assert facts == memory("a").content
 
 
 async def test_a_class_that_shares_a_name_with_one_of_autogens_is_a_custom_agent():

@@ -10,9 +10,9 @@ from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall
 from blocks import every_store
 from stateful import Basket, full_agent
-from support import agent, posix_only, scripted, talked, team, user_texts
+from support import FakeModel, agent, posix_only, scripted, talked, team, user_texts
 
-from state_persistence import StateError, session
+from state_persistence import StateError, session, snapshot
 
 
 class Mortal(Basket):
@@ -33,7 +33,9 @@ class Mortal(Basket):
 PLACES = {
     "agent": lambda tools: agent(workbench=tools),
     "team": lambda tools: team([agent(workbench=tools)], max_turns=1),
-    "sub-agent": lambda tools: full_agent(tools=[AgentTool(full_agent("spy", workbench=tools))]),
+    "sub-agent": lambda tools: agent(
+        model=FakeModel(parallel_calls=False), tools=[AgentTool(agent("spy", workbench=tools))]
+    ),
 }
 
 
@@ -46,7 +48,7 @@ async def test_a_new_and_a_resumed_turn_are_saved_with_the_tools_as_last_listed(
             await talked(target, text)
             tools.is_dead = True
     async with store(lambda: PLACES[place](Mortal()), "chat") as target:
-        state = str(await target.save_state())
+        state = str(await snapshot(target))
     assert "One." in state and "Two." in state
 
 
@@ -80,3 +82,17 @@ async def test_a_real_mcp_server_may_die_after_its_tool():
         os.kill(*tool_server.servers(), signal.SIGKILL)
     async with session(agent, "chat", allow_changes=True) as clerk:
         assert await user_texts(clerk) == ["Refund it."] and Path("refunds").read_text() == "A1\n"
+
+
+async def test_a_real_mcp_workbench_is_shared_quietly_and_may_go():
+    pytest.importorskip("autogen_ext.tools.mcp", exc_type=ImportError)
+    async with (
+        tool_server.workbench(read_timeout_seconds=60) as tools,
+        session(lambda: agent(workbench=tools), "ann"),
+        session(lambda: full_agent(workbench=tools), "bob"),
+    ):
+        pass
+    for name in ("ann", "bob"):
+        assert b"refund" in Path(name).read_bytes()
+        async with session(agent, name, allow_changes=True):
+            pass

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
-from autogen_agentchat.conditions import HandoffTermination
+from autogen_agentchat.conditions import HandoffTermination, MaxMessageTermination
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import UserMessage
 from fastapi import Depends, Header, HTTPException
 from scenes import SCENES, swarm
 from serving import Script, lines, new, say, serving, speaker
-from stateful import full_agent
+from stateful import Basket, Counting, full_agent, notes
 from support import FakeModel, agent, team
 from workers import STREAM, events
 
@@ -81,7 +81,7 @@ async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
     assert codes == [404, 422, 422]
 
 
-SHARED = agent("spy")
+SHARED, MEMORY, BASKET, BUDGET = agent("spy"), notes(), Basket(), MaxMessageTermination(5)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,10 @@ SHARED = agent("spy")
         (lambda: full_agent(tools=[TeamTool(team(max_turns=None, name="x"), "t", ".")]), "x would"),
         (lambda: team([SHARED]), "share spy's model context"),
         (lambda: agent(tools=[AgentTool(SHARED)]), "share spy's"),
+        (lambda: agent(memory=[MEMORY]), "share assistant's memory .* inside build"),
+        (lambda: agent(workbench=BASKET), "share assistant's workbench .*NotImplementedError"),
+        (lambda: team(termination_condition=BUDGET), "share .* MaxMessageTermination"),
+        (lambda: agent(model_context=Counting()), "model context has no save_state"),
     ],
 )
 async def test_what_would_never_answer_or_would_mix_chats_is_refused_at_the_start(build, cause):
@@ -101,11 +105,10 @@ async def test_what_would_never_answer_or_would_mix_chats_is_refused_at_the_star
             pytest.fail("the server must not start")
 
 
-async def test_a_termination_condition_that_is_made_once_is_a_warning_at_the_start():
+async def test_a_termination_condition_that_does_not_count_may_be_made_once():
     stop = HandoffTermination("user")
-    with pytest.warns(UserWarning, match="shares RoundRobinGroupChat's termination condition"):
-        async with serving(lambda: team(termination_condition=stop)):
-            pass
+    async with serving(lambda: team(termination_condition=stop)) as client:
+        assert (await say(client, await new(client))).status_code == 200
 
 
 async def test_an_agent_that_is_kept_after_the_start_gives_no_chat_to_a_new_session():

@@ -9,7 +9,6 @@ import pytest
 import tool_server
 from autogen_agentchat.base import Handoff
 from autogen_core import FunctionCall
-from autogen_core.memory import ListMemory, MemoryContent
 from desk import Desk
 from fastapi import Depends, FastAPI, HTTPException
 from scenes import swarm
@@ -38,7 +37,6 @@ class Leaky(Basket):
 
 @pytest.mark.parametrize("is_known", [False, True])
 @pytest.mark.parametrize("kind", [agent, full_agent])
-@pytest.mark.filterwarnings("ignore:AutoGen's state leaves out")
 async def test_a_key_in_an_error_of_list_tools_is_in_no_body(kind, is_known, monkeypatch, caplog):
     if is_known:
         monkeypatch.setenv("SHOP_TOKEN", KEY)
@@ -150,16 +148,6 @@ runpy.run_module("recipes.web_service", run_name="__main__")
     assert "invoke_agent" in spans and chat.split("/")[-1] not in spans
 
 
-async def test_a_shared_list_of_defaults_never_reaches_another_session():
-    defaults = [MemoryContent(content="PIN 1234", mime_type="text/plain")]
-    async with serving(lambda: agent(memory=[ListMemory(None, defaults)])) as client:
-        ann = await new(client)
-        defaults = []  # As after a deploy.
-        await say(client, ann)
-        refused = await client.post("/sessions")
-    assert refused.status_code == 500 and "Copy the list" in refused.text
-
-
 # ---- build() as a context manager ----
 
 
@@ -223,8 +211,8 @@ async def test_a_silent_stream_sends_comment_lines(monkeypatch):
 
 
 @pytest.mark.parametrize("handoff", ["user", Handoff(target="manager")])
-async def test_an_inner_swarm_that_can_hand_off_to_the_person_is_named_at_the_start(handoff):
-    with pytest.warns(UserWarning, match="The swarm Swarm is within another team"):
+async def test_an_inner_swarm_that_can_hand_off_to_the_person_is_refused_at_the_start(handoff):
+    with pytest.raises(StateError, match="the swarm Swarm is within another team"):
         async with serving(lambda: team([swarm(agent("a", handoffs=[handoff]))])):
             pass
     async with serving(lambda: team([swarm(agent("a", handoffs=["b"]), agent("b"))])):
