@@ -19,10 +19,10 @@ from uvicorn.importer import import_from_string
 
 from state_persistence import build_agent, choose_model, read_env, run_program
 
+from ._chats.service import Build, Service
 from ._shared.loading import Load
 from ._web.command import arguments, serve
 from ._web.routes import make_app
-from ._web.service import Build, Service
 from .database import open_database as open_database
 
 
@@ -35,7 +35,12 @@ def create_service(
     approvers: Sequence[params.Depends] = (),
     load: Load | None = None,
 ) -> FastAPI:
-    """The routes, for any agent or team. Racing turns of one session wait for each other."""
+    """Return the FastAPI app that serves what build() makes, from an engine or a database's URL.
+
+    `dependencies` guard each route, and `approvers` guard the decisions too. `user` is a dependency
+    that names a session's owner. `load(target, data)` gets a state that does not fit the target.
+    The app's start raises StateError for a build() that cannot be served.
+    """
     if isinstance(user, params.Depends):  # As people write the other two.
         user = user.dependency
     service = Service(build, engine, has_approvers=bool(approvers), load=load)

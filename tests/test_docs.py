@@ -25,7 +25,7 @@ from state_persistence import save
 
 PAGES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
 # The examples of the other pages need the web extra, so tests/web/test_service_docs.py runs them.
-ELSEWHERE = "database|web_service|streaming|tool_servers"
+ELSEWHERE = "chats|database|web_service|streaming|tool_servers"
 MANUAL = blocks(*(page for page in PAGES if not re.search(ELSEWHERE, page)))
 [MOVING] = [block for block in MANUAL if "agent_framework" in block]
 

@@ -146,7 +146,7 @@ def test_the_recipes_work_within_a_users_package_under_any_name():
     copy_the_script_and_the_library()
     names = list(modules(RECIPES))
     if not find_spec("fastapi"):  # These need an extra.
-        names = [name for name in names if not re.search("web|database", name)]
+        names = [name for name in names if not re.search("web|database|chat", name)]
     imports = "; ".join(f"import app.memory.{name}" for name in names)
     done = run_alone("-c", imports)
     assert done.stderr == ""

@@ -14,7 +14,8 @@ MAY_IMPORT = {
     "_change_team": {"_shared"},
     "_approvals": {"_shared"},
     "_database": {"_shared"},
-    "_web": {"_shared", "_approvals", "_database"},
+    "_chats": {"_shared", "_approvals", "_database"},
+    "_web": {"_chats", "_database"},
 }
 
 
@@ -48,7 +49,8 @@ def test_imports_go_one_way(folder):
     for path in folder.rglob("*.py"):
         for dots, module, _ in imports(path):
             assert dots < 2 or module in MAY_IMPORT[folder.name], path
-        assert folder.name != "_web" or "import sqlalchemy" not in path.read_text("utf-8")
+            assert folder.name == "_web" or module not in ("fastapi", "starlette", "uvicorn"), path
+        assert folder.name == "_database" or "import sqlalchemy" not in path.read_text("utf-8")
 
 
 def test_no_file_imports_an_underscored_name_of_another():

@@ -96,6 +96,11 @@ def pending_calls(target: ChatAgent | Team) -> list[Pending]:
     ]
 
 
+def has_begun_a_guarded_tool(target: ChatAgent | Team) -> bool:
+    """Return whether one has begun in the step at which the target stands."""
+    return any(call.may_have_run for each in unfinished_agents(target) for call in each.step.calls)
+
+
 def pending_if_unfinished(target: ChatAgent | Team) -> list[dict[str, Any]] | None:
     """Return what a database keeps beside a state, so that it can be listed with no build()."""
     return list(map(asdict, pending_calls(target))) if unfinished_agents(target) else None

@@ -3,11 +3,14 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import cache, cached_property
 from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine
+
+from _state_persistence.text import to_json
 
 from .engines import NOW, execute
 from .migrations import prepare_tables
@@ -62,11 +65,15 @@ def hash_of(value: str | list[Any]) -> str:
 
 def escaped(text: str) -> str:
     """Escape the text as JSON does, since a column holds neither a NUL nor half an emoji."""
-    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="backslashreplace").decode()
+    return to_json(text)[1:-1].decode()
 
 
 def _unescaped(text: str) -> str:
     return str(json.loads(f'"{text}"'))
+
+
+def _title(stored: str | None) -> str | None:
+    return stored and _unescaped(stored)
 
 
 # ---- One chat ----
@@ -78,14 +85,16 @@ class Row:
 
     revision: int
     state: bytes  # Empty unless it was asked for, since it can be large.
+    title: str | None
     is_recorded: bool  # Whether the record of public messages covers this state.
     pending: list[Json] | None  # None unless a turn is unfinished.
     saved_by: str | None  # The holder that saved the unfinished turn.
     holder: str | None
     is_running: bool  # Whether there is a hold that has not expired.
-    status: KeyStatus | None  # These three are of the Idempotency-Key, if it is stored.
+    status: KeyStatus | None  # These four are of the Idempotency-Key, if it is stored.
     content_hash: str | None
     reply: bytes | None
+    is_cut_off: bool | None
 
 
 async def read_row(chat: Chat, *, with_state: bool = False, key: str | None = None) -> Row | None:
@@ -97,6 +106,7 @@ async def read_row(chat: Chat, *, with_state: bool = False, key: str | None = No
         return None
     fields = {"state": b"", **found}
     fields["pending"] = found["pending"] and json.loads(found["pending"])
+    fields["title"] = _title(found["title"])
     return Row(**fields)
 
 
@@ -113,6 +123,7 @@ def _row_query(with_state: bool) -> sql.Executable:
     tables = tables.outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & is_the_key)
     query = sql.select(
         session.revision,
+        session.title,
         is_recorded.label("is_recorded"),
         session.pending,
         session.saved_by,
@@ -121,20 +132,10 @@ def _row_query(with_state: bool) -> sql.Executable:
         REPLIES.c.status,
         REPLIES.c.content_hash,
         REPLIES.c.reply,
+        REPLIES.c.is_cut_off,
         *([session.state] if with_state else []),
     )
     return query.select_from(tables).where(session.id_hash == sql.bindparam("id_hash"))
-
-
-async def read_record(chat: Chat, revision: int) -> list[Json] | None:
-    """Return the public messages up to the revision, or None if they were replaced meanwhile."""
-    query = sql.select(RECORDS.c.revision, RECORDS.c.messages).order_by(RECORDS.c.revision)
-    query = query.where(chat.owns(RECORDS), RECORDS.c.revision <= revision)
-    rows = (await execute(chat.engine, query)).all()
-    if not rows or rows[-1].revision != revision:
-        return None
-    turns = json.loads(b"[" + b",".join(messages for _, messages in rows) + b"]")
-    return [message for turn in turns for message in turn]
 
 
 # ---- Many chats ----
@@ -146,6 +147,29 @@ async def ids_of(engine: AsyncEngine, user: str) -> list[str]:
     query = sql.select(SESSIONS.c.id).where(SESSIONS.c.owner == escaped(user))
     found = await execute(engine, query.order_by(SESSIONS.c.used.desc()))
     return [_unescaped(id) for id in found.scalars()]
+
+
+@dataclass(frozen=True)
+class ChatSummary:
+    """One line of a list of chats."""
+
+    id: str
+    title: str | None  # None if the chat is empty, or has had no turn since it was imported.
+    used: datetime
+
+
+async def summaries_of(
+    engine: AsyncEngine, user: str, limit: int, offset: int
+) -> list[ChatSummary]:
+    """Return a page of the user's chats, last used first."""
+    await prepare_tables(engine)
+    session = SESSIONS.c
+    query = sql.select(session.id, session.title, session.used).limit(limit).offset(offset)
+    query = query.where(session.owner == escaped(user)).order_by(session.used.desc(), session.id)
+    return [
+        ChatSummary(_unescaped(id), _title(title), datetime.fromtimestamp(used, timezone.utc))
+        for id, title, used in await execute(engine, query)
+    ]
 
 
 async def waiting_chats(engine: AsyncEngine) -> list[Json]:

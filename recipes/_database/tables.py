@@ -8,8 +8,8 @@ from .engines import NOW
 
 TABLES = sql.MetaData()
 # An open key's turn is stored as unfinished, and may go on. A closed key's turn was stopped or
-# abandoned, so a retry could run a tool twice.
-KeyStatus = Literal["answered", "open", "closed"]
+# abandoned, so a retry could run a tool twice. A replaced key's turn is gone after an edit.
+KeyStatus = Literal["answered", "open", "closed", "replaced"]
 
 
 def _table(name: str, *columns: Any) -> sql.Table:
@@ -24,6 +24,7 @@ SESSIONS = _table(  # One row for each chat.
     sql.Column("used", sql.Double, nullable=False, server_default=NOW),
     sql.Column("owner", sql.Text),
     sql.Column("id", sql.Text),  # Only with an owner. Any other id is a password.
+    sql.Column("title", sql.Text),  # The start of its first public message.
     # These two are NULL unless a turn is unfinished: its holder, and its calls as a JSON list.
     sql.Column("saved_by", sql.String(32)),
     sql.Column("pending", sql.LargeBinary),
@@ -50,13 +51,17 @@ REPLIES = _table(  # One row for each request that came with an Idempotency-Key.
     sql.Column("key_hash", sql.String(64), primary_key=True),
     sql.Column("content_hash", sql.String(64), nullable=False),
     sql.Column("status", sql.String(16), nullable=False, server_default="answered"),
+    sql.Column("revision", sql.BigInteger),  # Of the first save of its turn, for an edit to find.
+    sql.Column("is_cut_off", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.Column("reply", sql.LargeBinary, nullable=False),  # PostgreSQL's text cannot hold a NUL.
 )
-RECORDS = _table(  # One row for each save of the web service. Another SDK has agent_messages.
+RECORDS = _table(  # One row for each save of a served chat. Another SDK has agent_messages.
     "agent_public_messages",
     sql.Column("revision", sql.BigInteger, primary_key=True),
     sql.Column("state_size", sql.Integer, nullable=False),  # It shows most edits by hand.
+    sql.Column("tool_has_begun", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.Column("messages", sql.LargeBinary, nullable=False),  # A JSON list.
+    sql.Column("earlier_state", sql.LargeBinary),  # As a difference from this save's, if kept.
 )
 BESIDE_A_SESSION = (REPLIES, RECORDS)
 

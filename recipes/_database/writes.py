@@ -17,9 +17,11 @@ from .chats import Chat, Json, Row, escaped, hash_of
 from .engines import COUNTED, NOW, code_of, execute, insert, transact, upsert
 from .holds import Hold
 from .migrations import prepare_tables
-from .tables import BESIDE_A_SESSION, HOLDS, RECORDS, REPLIES, SESSIONS, KeyStatus, is_orphan
+from .records import difference
+from .tables import BESIDE_A_SESSION, HOLDS, RECORDS, REPLIES, SESSIONS, is_orphan
 
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
+_TITLE_CHARACTERS = 80
 _OVERTAKEN = "the conversation was taken over, changed or deleted during this turn."
 
 
@@ -36,11 +38,13 @@ class IdempotencyKey(NamedTuple):
 
 @dataclass
 class Served:
-    """What the web service stores beside a state."""
+    """What a served turn stores beside a state."""
 
     messages: list[Json] = field(default_factory=list)  # The public ones that the record lacks.
     key: IdempotencyKey | None = None
     reply: str | None = None  # None while the request is not answered.
+    is_cut_off: bool = False
+    tool_has_begun: bool = False  # A guarded one.
     gives_up: bool = False  # The unfinished turn was abandoned.
 
 
@@ -50,33 +54,76 @@ class Writer:
     def __init__(self, chat: Chat, row: Row | None, hold: Hold) -> None:
         self.chat, self.hold = chat, hold
         self.revision = row.revision if row else None
-        self.is_recorded = row is None or row.is_recorded
+        self.state = row.state if row else None  # What the next save's difference leads back to.
+        self.is_recorded = row is not None and row.is_recorded
+        self.title = row.title if row and row.is_recorded else None
         self.is_unfinished = row is not None and row.pending is not None
+        self._replaced_from: int | None = None
+
+    def go_back(self, revision: int, state: bytes) -> None:
+        """Let the next save replace this one and all after it. `state` is the one before them."""
+        self._replaced_from, self.state, self.is_unfinished = revision, state, False
+
+    def note_title(self, messages: list[Json]) -> None:
+        """Take the title from the messages with which the chat begins."""
+        self.title = messages[0]["content"][:_TITLE_CHARACTERS] if messages else None
 
     async def save(
-        self,
-        state: bytes,
-        pending: list[Json] | None,
-        served: Served | None = None,
-        *,
-        is_last: bool = True,
+        self, state: bytes, pending: list[Json] | None, served: Served, *, is_last: bool = True
     ) -> None:
-        """Store the state as the chat's next revision, or raise OvertakenError.
+        """Store a served turn's state as the chat's next revision, or raise OvertakenError.
 
         `pending` is None unless the turn is unfinished. The last save lets go of the hold.
         """
-        revision = _first_revision() if self.revision is None else self.revision + 1
-        values = _session(self.chat, revision, state)
+        revision = self._next_revision()
+        earlier = self.state and difference(self.state, state)
+        added = _add_to_record(self.chat, revision, state, served.messages).values(
+            earlier_state=earlier, tool_has_begun=served.tool_has_begun
+        )
+        beside = [*self._what_is_replaced(), added, *self._keys(revision, served)]
+        if self.title is None:
+            self.note_title(served.messages)
+        await self._store(revision, state, pending, beside, is_last, served.gives_up)
+        self.is_recorded, self._replaced_from = True, None
+
+    async def save_a_block(
+        self, state: bytes, pending: list[Json] | None, news: list[Json] | None, is_last: bool
+    ) -> None:
+        """Store the state of a db_session, which starts the history afresh.
+
+        The record gains the `news`. If they are None, it ends.
+        """
+        if self.is_recorded and self.revision is not None and state == self.state:  # Only a look.
+            return await _commit(self.hold, self._write({"used": NOW}), [], lets_go=is_last)
+        revision, is_its = self._next_revision(), self.chat.owns(RECORDS)
+        beside = list(self._keys(revision, Served(gives_up=True)))
+        if news is not None:
+            is_kept = RECORDS.c.earlier_state.is_not(None)
+            beside.append(RECORDS.update().where(is_its, is_kept).values(earlier_state=None))
+            beside.append(_add_to_record(self.chat, revision, state, news))
+        elif self.is_recorded:
+            beside.append(RECORDS.delete().where(is_its))
+            self.title = None
+        await self._store(revision, state, pending, beside, is_last)
+        self.is_recorded = news is not None
+
+    def _next_revision(self) -> int:
+        return _first_revision() if self.revision is None else self.revision + 1
+
+    async def _store(
+        self,
+        revision: int,
+        state: bytes,
+        pending: list[Json] | None,
+        beside: list[sql.Executable],
+        is_last: bool,
+        gives_up: bool = False,
+    ) -> None:
+        values = _session(self.chat, revision, state, self.title)
         if pending is not None:
             values |= {"saved_by": self.hold.holder, "pending": to_json(pending)}
-        beside = [
-            *self._record(revision, state, served),
-            *self._keys(served or Served(gives_up=True)),
-        ]
-        gives_up = served is not None and served.gives_up
         await _commit(self.hold, self._write(values), beside, lets_go=is_last, gives_up=gives_up)
-        self.revision, self.is_unfinished = revision, pending is not None
-        self.is_recorded = served is not None
+        self.revision, self.state, self.is_unfinished = revision, state, pending is not None
 
     def _write(self, values: dict[str, Any]) -> sql.Executable:
         if self.revision is None:
@@ -85,29 +132,33 @@ class Writer:
         is_unchanged = self.chat.owns(SESSIONS) & (SESSIONS.c.revision == self.revision)
         return SESSIONS.update().where(is_unchanged).values(values)
 
-    def _record(
-        self, revision: int, state: bytes, served: Served | None
-    ) -> Iterator[sql.Executable]:
-        if served:
-            if not self.is_recorded:
-                yield RECORDS.delete().where(self.chat.owns(RECORDS))
-            yield _add_to_record(self.chat, revision, state, served.messages)
+    def _what_is_replaced(self) -> Iterator[sql.Executable]:
+        """Remove a record that does not cover the state, or the turns that an edit replaces."""
+        if not self.is_recorded:
+            yield RECORDS.delete().where(self.chat.owns(RECORDS))
+        if (first := self._replaced_from) is not None:
+            yield RECORDS.delete().where(self.chat.owns(RECORDS), RECORDS.c.revision >= first)
+            keys = REPLIES.update().where(self.chat.owns(REPLIES), REPLIES.c.revision >= first)
+            yield keys.values(status="replaced", reply=b"")
 
-    def _keys(self, served: Served) -> Iterator[sql.Executable]:
+    def _keys(self, revision: int, served: Served) -> Iterator[sql.Executable]:
         """Store the request's key. The keys of the turn's earlier tries end as the turn does."""
-        status: KeyStatus = "open" if served.reply is None else "answered"
-        reply = (served.reply or "").encode()
+        outcome = {
+            "status": "open" if served.reply is None else "answered",
+            "reply": (served.reply or "").encode(),
+            "is_cut_off": served.is_cut_off,
+        }
         if self.is_unfinished and served.gives_up:
-            yield _settle_open_keys(self.chat, "closed")
-        elif self.is_unfinished and status == "answered":
-            yield _settle_open_keys(self.chat, status, reply)
+            yield _open_keys(self.chat).values(status="closed")
+        elif self.is_unfinished and served.reply is not None:
+            yield _open_keys(self.chat).values(outcome)
         if key := served.key:
             add = insert(self.chat.engine, REPLIES).values(
                 id_hash=self.chat.id_hash,
                 key_hash=hash_of(key.text),
                 content_hash=key.content_hash,
-                status=status,
-                reply=reply,
+                revision=revision,
+                **outcome,
             )
             yield add.on_conflict_do_nothing()
 
@@ -152,7 +203,7 @@ async def delete(chat: Chat) -> bool:
 
 async def close_open_keys(hold: Hold) -> None:
     """Refuse each retry of the chat's unfinished turn from now on, unless the hold is lost."""
-    close = _settle_open_keys(hold.chat, "closed").where(sql.exists().where(hold.is_mine))
+    close = _open_keys(hold.chat).values(status="closed").where(sql.exists().where(hold.is_mine))
     await execute(hold.chat.engine, close)
 
 
@@ -181,21 +232,23 @@ async def _commit(
     hold.is_held = not lets_go
 
 
-def _session(chat: Chat, revision: int, state: bytes) -> dict[str, Any]:
+def _session(chat: Chat, revision: int, state: bytes, title: str | None = None) -> dict[str, Any]:
     """Return the values of a chat's row, as for a turn that has finished."""
-    names = {} if chat.user is None else {"owner": escaped(chat.user), "id": escaped(chat.id)}
+    names: dict[str, Any] = (
+        {} if chat.user is None else {"owner": escaped(chat.user), "id": escaped(chat.id)}
+    )
     finished = {"saved_by": None, "pending": None}
+    names["title"] = title and escaped(title)
     return {"revision": revision, "used": NOW, **names, **finished, "state": state}
 
 
-def _add_to_record(chat: Chat, revision: int, state: bytes, messages: list[Json]) -> sql.Executable:
+def _add_to_record(chat: Chat, revision: int, state: bytes, messages: list[Json]) -> sql.Insert:
     row = {"revision": revision, "state_size": len(state), "messages": to_json(messages)}
     return RECORDS.insert().values(id_hash=chat.id_hash, **row)
 
 
-def _settle_open_keys(chat: Chat, status: KeyStatus, reply: bytes = b"") -> sql.Update:
-    is_open = chat.owns(REPLIES) & (REPLIES.c.status == "open")
-    return REPLIES.update().where(is_open).values(status=status, reply=reply)
+def _open_keys(chat: Chat) -> sql.Update:
+    return REPLIES.update().where(chat.owns(REPLIES), REPLIES.c.status == "open")
 
 
 def _first_revision() -> int:

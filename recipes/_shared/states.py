@@ -13,7 +13,8 @@ def check_is_autogens(state: dict[str, Any], setups: list[Setup]) -> None:
         raise StateError(NO_STATE + (REPLAY_IT if is_a_log else UNWRAP_IT))
 
 
-def has_an_unfinished_turn(state: dict[str, Any]) -> bool:
-    """Return whether a lone agent or a direct participant has paused. No other can."""
-    members = [seat.get("agent_state", {}) for seat in state.get("agent_states", {}).values()]
-    return any(each.get("type") == UNFINISHED_TYPE for each in [state, *members])
+def unfinished_states(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the state of each participant that has paused, by name. A lone agent's name is ""."""
+    seats = state.get("agent_states", {})
+    states = {"": state} | {name: seat.get("agent_state", {}) for name, seat in seats.items()}
+    return {name: each for name, each in states.items() if each.get("type") == UNFINISHED_TYPE}

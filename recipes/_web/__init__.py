@@ -1,1 +1,1 @@
-"""What a request to the web service does, what a client may see, and the command."""
+"""The HTTP layer over _chats: the routes, their bodies and streams, and the command."""

@@ -7,8 +7,8 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
+from .._chats.service import Service
 from .routes import make_app
-from .service import Service
 
 _SECONDS_FOR_READERS = 3  # At a shutdown, once the last turn has ended.
 

@@ -1,12 +1,13 @@
 """The FastAPI app."""
 
 import logging
+import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 import fastapi
-from fastapi import Body, Depends, FastAPI, Header, Query, params
+from fastapi import Depends, FastAPI, Header, Query, params
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -14,17 +15,22 @@ from starlette.routing import Route
 
 from _state_persistence.errors import StateError
 
-from .._database.chats import ids_of, waiting_chats
+from .._chats.api_keys import calls_without_keys
+from .._chats.errors import ChatError, as_chat_error
+from .._chats.messages import without_images
+from .._chats.requests import MAX_DECISIONS
+from .._chats.running import RunningTurns
+from .._chats.service import NO_SESSION, Service, View
+from .._chats.stops import stop_turn
+from .._database.chats import Chat, Json, ids_of, waiting_chats
 from .._database.waits import OUTAGES
-from .errors import Refusal, as_refusal
-from .requests import Decision, Request
-from .service import Service, with_pending
-from .streams import AnyTextResponse, RunningTurns
-from .turns import stop_turn
+from .bodies import DecisionsBody, MessageBody
+from .streams import AnyTextResponse, respond
 
 _MAX_BODY_BYTES = 2**20
+_RANDOM_ID = re.compile(r"[A-Za-z0-9_-]{43}")  # As secrets.token_urlsafe(32) makes one.
 _Dependency = Callable[..., Any]
-_Key = Annotated[str | None, Header(alias="Idempotency-Key")]
+_IdempotencyKey = Annotated[str | None, Header(alias="Idempotency-Key")]
 _Accept = Annotated[str, Header()]
 
 
@@ -44,8 +50,7 @@ def make_app(
         try:
             yield
         finally:
-            await turns.finish()
-            await service.close()
+            await turns.close()
 
     app = FastAPI(
         lifespan=lifespan,
@@ -81,20 +86,30 @@ def _add_sessions(app: FastAPI, turns: RunningTurns, owner: _Dependency) -> None
     async def take_turn(
         id: str,
         name: Annotated[Any, Depends(owner)],
-        content: Annotated[str, Body(embed=True, pattern=r"\S")],
-        key: _Key = None,
+        body: MessageBody,
+        key: _IdempotencyKey = None,
         accept: _Accept = "",
     ) -> Any:
-        return await turns.respond(await service.chat(id, name), Request(key, content), accept)
+        return await respond(turns, await _chat(service, id, name), body.as_request(key), accept)
 
     @app.get("/sessions/{id}")
     async def read_session(id: str, name: Annotated[Any, Depends(owner)]) -> Any:
+        view = await service.view(await _chat(service, id, name))
         # As a response, since FastAPI would first walk through each of the messages.
-        return AnyTextResponse(await service.read(await service.chat(id, name)))
+        return AnyTextResponse(_as_json(view), headers={"Chat-Version": str(view.version)})
 
     @app.delete("/sessions/{id}", status_code=204)
     async def delete_session(id: str, name: Annotated[Any, Depends(owner)]) -> None:
-        await service.delete(await service.chat(id, name))
+        await service.delete(await _chat(service, id, name))
+
+
+def _as_json(view: View) -> Json:
+    body: Json = {"messages": [without_images(m) if "images" in m else m for m in view.messages]}
+    if view.running:
+        body["running"] = True
+    if view.pending:
+        body["pending"] = view.pending
+    return body
 
 
 def _add_approvals(
@@ -110,16 +125,15 @@ def _add_approvals(
     async def decide(
         id: str,
         name: Annotated[Any, Depends(decider)],
-        decisions: Annotated[list[Decision], Body(embed=True, min_length=1)],
-        key: _Key = None,
+        body: DecisionsBody,
+        key: _IdempotencyKey = None,
         accept: _Accept = "",
     ) -> Any:
-        request = Request(key, decisions=decisions)
-        return await turns.respond(await service.chat(id, name), request, accept)
+        return await respond(turns, await _chat(service, id, name), body.as_request(key), accept)
 
     @app.post("/sessions/{id}/stop", status_code=204)
     async def stop(id: str, name: Annotated[Any, Depends(owner)]) -> None:
-        await stop_turn(service, await service.chat(id, name))
+        await stop_turn(service, await _chat(service, id, name))
 
 
 def _add_lists(
@@ -134,11 +148,12 @@ def _add_lists(
         @app.get("/pending", dependencies=approvers)
         async def list_pending() -> Any:
             chats = await waiting_chats(await service.engine())
-            return AnyTextResponse({"sessions": [with_pending(c, c["pending"]) for c in chats]})
+            shown = [{**each, "pending": calls_without_keys(each["pending"])} for each in chats]
+            return AnyTextResponse({"sessions": shown})
 
 
 def _guard_the_docs(app: FastAPI) -> None:
-    """FastAPI adds them as plain routes, which pass by the app's dependencies."""
+    """Put the app's dependencies on the docs. FastAPI adds them as routes that have none."""
     for route in list(app.router.routes):
         assert isinstance(route, Route)
         app.router.routes.remove(route)
@@ -150,6 +165,13 @@ def _guard_the_docs(app: FastAPI) -> None:
 # ---- Whose session it is ----
 
 
+async def _chat(service: Service, id: str, user: str | None) -> Chat:
+    """Return the chat. With no owner its id is its password, so an easy one is a 404."""
+    if user is None and not _RANDOM_ID.fullmatch(id):
+        raise ChatError(404, NO_SESSION)
+    return await service.chat(id, user)
+
+
 async def _nobody() -> None:
     return None
 
@@ -158,7 +180,7 @@ def _checked(user: _Dependency) -> _Dependency:
     async def owner(name: Annotated[Any, Depends(user)]) -> str:
         if not (isinstance(name, str) and name):  # All such people would share one account.
             logging.error("The user dependency must return a name as a string that is not empty.")
-            raise Refusal(500, "The login gave no user's name.")
+            raise ChatError(500, "The login gave no user's name.")
         return name
 
     return owner
@@ -172,17 +194,22 @@ async def _named_in_the_query(user: Annotated[str, Query(min_length=1)]) -> str:
 
 
 async def _answer_an_error(request: fastapi.Request, error: Exception) -> JSONResponse:
-    refusal = as_refusal(error)
-    return JSONResponse({"detail": refusal.detail}, refusal.status_code)
+    """Answer with our own words. A traceback in the server's log could hold an API key."""
+    chat_error = as_chat_error(error)
+    return JSONResponse({"detail": str(chat_error)}, chat_error.status)
 
 
 async def _answer_a_bad_request(request: fastapi.Request, error: Any) -> JSONResponse:
-    """FastAPI's own answer echoes the input, and fails on one that JSON cannot carry."""
+    """Answer 422. FastAPI's own answer echoes the input, and fails on what JSON cannot carry."""
     place, *names = error.errors()[0]["loc"]
     if place != "body":
         detail = f"The {place} value {'.'.join(map(str, names))} is missing or wrong."
     elif request.url.path.endswith("/decisions"):
-        detail = 'Send JSON with some decisions: {"decisions": [{"id": "...", "approve": true}]}.'
+        example = '{"decisions": [{"id": "...", "approve": true}]}'
+        detail = f"Send JSON with some decisions, at most {MAX_DECISIONS}: {example}."
     else:
-        detail = 'Send JSON with some text: {"content": "Hello"}.'
+        detail = (
+            'Send JSON with some text: {"content": "Hello"}. '
+            'The only other keys are "replaces" and "version".'
+        )
     return JSONResponse({"detail": detail}, 422)

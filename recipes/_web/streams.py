@@ -1,4 +1,4 @@
-"""RunningTurns that outlive their requests, and their events as JSON or as a stream."""
+"""A turn's events as an answer: one JSON object, or a stream."""
 
 import asyncio
 import json
@@ -9,86 +9,61 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from _state_persistence.text import to_json
 
-from .._database.chats import Chat, Json
-from .errors import Refusal, as_refusal
-from .requests import Request
-from .service import Service, found
-from .turns import answer
+from .._chats.errors import ChatError
+from .._chats.requests import Request
+from .._chats.running import Event, Events, RunningTurns
+from .._chats.turns import known_answer
+from .._database.chats import Chat
 
 _SILENT_SECONDS = 15  # Proxies close a stream that is idle for longer.
 _EVENT_STREAM = "text/event-stream"
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The last is nginx's.
-_LAST = ("done", "error")
-_Events = asyncio.Queue[tuple[str, Json]]
+_SILENCE = Event("", {})
 
 
 class AnyTextResponse(JSONResponse):
-    """FastAPI's own fails on half an emoji, which a call's arguments or a user's name can hold."""
+    """JSON that can hold a lone surrogate, as a call's arguments can. FastAPI's fails on one."""
 
     def render(self, content: Any) -> bytes:
         return to_json(content, fast=True)
 
 
-class RunningTurns:
-    """Each turn is a task of its own, so a client that hangs up cannot stop it after a tool ran."""
-
-    def __init__(self, service: Service) -> None:
-        self.service = service
-        self.running: set[asyncio.Task[None]] = set()
-
-    async def respond(self, chat: Chat, request: Request, accept: str) -> Response:
-        events: _Events = asyncio.Queue()  # With no limit, so that no reader slows a turn.
-        if (known := await _known_answer(chat, request)) is not None:
-            events.put_nowait(("done", known))
-        else:
-            turn = asyncio.create_task(self._take(chat, request, events))
-            self.running.add(turn)
-            turn.add_done_callback(self.running.remove)
-        if _EVENT_STREAM not in accept.lower():
-            return await _as_json(events)
-        return StreamingResponse(_lines(events), media_type=_EVENT_STREAM, headers=_UNBUFFERED)
-
-    async def finish(self) -> None:
-        while self.running:
-            await asyncio.wait(self.running)
-
-    async def _take(self, chat: Chat, request: Request, events: _Events) -> None:
-        def emit(name: str, data: Json) -> None:
-            events.put_nowait((name, data))
-
-        try:
-            emit("done", await answer(self.service, chat, request, emit))
-        except (Exception, asyncio.CancelledError) as error:
-            refusal = as_refusal(error)
-            emit("error", {"status": refusal.status_code, "detail": refusal.detail})
+async def respond(turns: RunningTurns, chat: Chat, request: Request, accept: str) -> Response:
+    """Take the turn. What can be refused with no wait gets its plain status, and no stream."""
+    if (known := await known_answer(turns.service, chat, request)) is None:
+        events = turns.start(chat, request)
+    else:
+        events = asyncio.Queue()
+        events.put_nowait(Event("done", known))
+    if _EVENT_STREAM not in accept.lower():
+        return await _as_json(events)
+    return StreamingResponse(_lines(events), media_type=_EVENT_STREAM, headers=_UNBUFFERED)
 
 
-async def _known_answer(chat: Chat, request: Request) -> Json | None:
-    """Answer or refuse what needs no wait, so that it gets a plain status."""
-    row = await found(chat, key=request.key)
-    if not row.is_running:
-        return request.answer_without_a_turn(row)
-    reply = request.earlier_reply(row)
-    # A call that is running looks like a pending one.
-    return reply if row.pending is None else None
+async def _as_json(events: Events) -> Response:
+    while True:
+        if isinstance(event := await events.get(), ChatError):
+            raise event
+        if event.name == "done":
+            return AnyTextResponse(event.data)
 
 
-async def _as_json(events: _Events) -> Response:
-    name = ""
-    while name not in _LAST:
-        name, data = await events.get()
-    if name == "error":
-        raise Refusal(data["status"], data["detail"])
-    return AnyTextResponse(data)
-
-
-async def _lines(events: _Events) -> AsyncIterator[str]:
-    name = ""
-    while name not in _LAST:
+async def _lines(events: Events) -> AsyncIterator[str]:
+    event = _SILENCE
+    while event.name not in ("done", "error"):
         # A timer, since a timeout around get() can lose an event.
-        timer = asyncio.get_running_loop().call_later(_SILENT_SECONDS, events.put_nowait, ("", {}))
+        timer = asyncio.get_running_loop().call_later(_SILENT_SECONDS, events.put_nowait, _SILENCE)
         try:
-            name, data = await events.get()
+            event = _as_event(await events.get())
         finally:
             timer.cancel()
-        yield f"event: {name}\ndata: {json.dumps(data)}\n\n" if name else ": still here\n\n"
+        if event is _SILENCE:
+            yield ": still here\n\n"
+        else:
+            yield f"event: {event.name}\ndata: {json.dumps(event.data)}\n\n"
+
+
+def _as_event(item: Event | ChatError) -> Event:
+    if isinstance(item, ChatError):
+        return Event("error", {"status": item.status, "detail": str(item)})
+    return item

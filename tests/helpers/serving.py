@@ -2,12 +2,14 @@
 
 from contextlib import asynccontextmanager
 
+import pytest
 from autogen_core import FunctionCall
 from fastapi import Header, HTTPException
 from stateful import full_agent
 from support import FakeModel, result
 from workers import client_of
 
+from recipes.chats import ChatError
 from recipes.web_service import create_service, open_database
 
 
@@ -46,6 +48,23 @@ async def serving(build, engine=None, **options):
     finally:
         if own:
             await own.dispose()
+
+
+async def turn_of(events):
+    """Read a turn of Chats to its end, and return its answer."""
+    *_, done = [event async for event in events]
+    assert done.name == "done"
+    return done.data
+
+
+async def refusal_of(events):
+    with pytest.raises(ChatError) as caught:
+        await turn_of(events)
+    return caught.value
+
+
+async def viewed(chats, id="c", **options):
+    return lines((await chats.view(id, **options)).messages)
 
 
 async def new(client):

@@ -19,6 +19,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import PIL.Image
 import pytest
 from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_agentchat.base import Response
@@ -111,6 +112,11 @@ def team(names=("writer", "critic"), model=None, max_turns=3, **options):
 async def talked(target, task="Hello."):
     await target.run(task=task)
     return target
+
+
+def image_file(color="red", format="JPEG"):
+    PIL.Image.new("RGB", (8, 8), color).save(file := io.BytesIO(), format)
+    return file.getvalue()
 
 
 async def user_texts(target):

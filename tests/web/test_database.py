@@ -7,6 +7,7 @@ import threading
 import httpx
 import pytest
 import sqlalchemy as sql
+from released import RANDOM_ID, SERVED, copy_under_a_random_id
 from rows import said, turn
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import FIXTURES, agent, talked
@@ -160,12 +161,12 @@ async def test_a_read_only_database_is_a_503_that_heals(engines, database):
 
 
 async def test_the_service_and_anyones_engine_share_the_released_table():
-    shutil.copy(FIXTURES / "format-1-sessions.db", "sessions.db")
+    copy_under_a_random_id("sessions")
     engine = create_async_engine("sqlite+aiosqlite:///sessions.db")
-    async with db_session(agent, engine, "fixture", allow_changes=True) as target:
+    async with db_session(agent, engine, RANDOM_ID, allow_changes=True) as target:
         await talked(target, "More.")
     async with in_process(engine) as client:
-        messages = (await client.get("/sessions/fixture")).json()["messages"]
+        messages = (await client.get(SERVED)).json()["messages"]
     assert [message["content"] for message in messages[::2]] == [
         "My favorite color is teal.",
         "More.",

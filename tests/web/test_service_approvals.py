@@ -6,6 +6,7 @@ import shutil
 import pytest
 from desk import Desk
 from fastapi import Depends
+from released import RANDOM_ID, SERVED
 from serving import decide, key, listed, new, say, serving, staff, waiting
 from support import FIXTURES, agent, team
 from workers import STREAM, events, execute
@@ -206,13 +207,13 @@ async def test_a_guard_that_would_not_work_is_refused_at_the_start(desk, make, c
 
 
 async def test_db_session_and_the_service_decide_each_others_calls(desk, engines):
-    async with db_session(desk.clerk, engines[1], "chat") as clerk:
+    async with db_session(desk.clerk, engines[1], RANDOM_ID) as clerk:
         await run(clerk, "refund:A1")
     async with serving(desk.clerk, engines[0]) as client:
-        [call] = (await client.get(chat := "/sessions/chat")).json()["pending"]
+        [call] = (await client.get(chat := SERVED)).json()["pending"]
         assert (await decide(client, chat, call["id"])).json() == {"reply": "Did A1."}
         await say(client, chat, "refund:B2")
-        async with db_session(desk.clerk, engines[1], "chat") as clerk:
+        async with db_session(desk.clerk, engines[1], RANDOM_ID) as clerk:
             approve(clerk, pending(clerk)[0].id)
             await run(clerk)
         assert list((await client.get(chat)).json()) == ["messages"]

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import socket
 import sqlite3
@@ -15,7 +14,8 @@ import httpx
 import psycopg
 import pytest
 from loopback import completion
-from support import FIXTURES, call, finish, posix_only
+from released import SERVED, copy_under_a_random_id
+from support import call, finish, posix_only
 from workers import KEY, MODULE, POSTGRES, execute, held_turn, in_process, overtakable_turn
 
 from recipes.web_service import open_database
@@ -208,9 +208,9 @@ def test_a_database_that_is_down_is_a_503_until_it_is_back(database, launch):
 
 
 def test_a_format_1_database_keeps_opening(launch):
-    shutil.copy(FIXTURES / "format-1-sessions.db", "sessions.db")
+    copy_under_a_random_id("sessions")
     [worker] = launch("")
-    assert worker.say("/sessions/fixture", "Which?").json() == {"reply": "It is teal."}
+    assert worker.say(SERVED, "Which?").json() == {"reply": "It is teal."}
 
 
 def test_a_damaged_row_is_an_error_that_names_the_cause_and_is_kept(launch):

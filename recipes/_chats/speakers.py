@@ -10,7 +10,7 @@ listens at each participant's seat.
 """
 
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any
 
@@ -24,6 +24,7 @@ from autogen_agentchat.agents import (
 )
 from autogen_agentchat.base import Response
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat
+from autogen_core import Image
 from autogen_core.models import AssistantMessage
 
 from _state_persistence.autogen_internals.agents import (
@@ -39,6 +40,7 @@ from _state_persistence.text import reject_lone_surrogates
 
 from .._approvals.steps import WAITING, pending_calls, unfinished_agents
 from .api_keys import error_without_keys, start_of_a_key, words_without_keys
+from .messages import images_in, public_message
 from .models import WatchedModel, thoughts_are_words
 from .reasoning import ChunksWithoutReasoning, without_reasoning
 
@@ -100,8 +102,8 @@ class Audience(ExitStack):
         self.enter_context(using_model_client(agent, model := WatchedModel(model_client_of(agent))))
         return model
 
-    def show(self, source: str, words: str, is_cut_off: bool) -> None:
-        message = {"source": source, "content": words_without_keys(words)}
+    def show(self, source: str, words: str, is_cut_off: bool, images: Sequence[Image] = ()) -> None:
+        message = public_message(source, words_without_keys(words), images)
         self.emit("message", {**message, "cut_off": True} if is_cut_off else message)
 
     async def _listen_for_the_final_answer(self, team: MagenticOneGroupChat) -> None:
@@ -147,7 +149,8 @@ class _Speaker:
             beside = self.model.words
         words = words_of(message, self.agent, self.audience.agents, beside)
         is_the_models = words == self.model.words or isinstance(message, chat.StructuredMessage)
-        self.audience.show(message.source, words, self.model.is_cut_off and is_the_models)
+        images = images_in(message.content) if isinstance(message, chat.MultiModalMessage) else []
+        self.audience.show(message.source, words, self.model.is_cut_off and is_the_models, images)
 
     def _chunk(self, chunk: str) -> None:
         words = words_without_keys(self.held + self.chunks.take(chunk))

@@ -11,26 +11,44 @@ from typing import Any
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from _state_persistence.blocks import Store, open_block
-from _state_persistence.errors import StateError
+from _state_persistence.documents import parse
+from _state_persistence.errors import StateError, as_state_errors
 from _state_persistence.snapshots import snapshot
 from _state_persistence.targets import Target, call_build
 
-from .._approvals.steps import pending_if_unfinished
-from .._database.chats import Chat, Json, Row, read_record, read_row
+from .._approvals.steps import pausing_agents, pending_if_unfinished
+from .._database.chats import Chat, Json, Row, read_row
 from .._database.migrations import open_engine
+from .._database.records import read_record
 from .._database.writes import create_under_a_random_id, delete
 from .._shared.loading import Load, restore_or_load
+from .._shared.states import unfinished_states
 from .api_keys import calls_without_keys, error_without_keys, hide_keys, log_failure
 from .checks import check_build, check_servable
-from .errors import Refusal, as_http_errors
-from .old_rows import messages_in_the_state
+from .errors import ChatError, UnfitTurnError, as_chat_errors
+from .states import messages_in_the_state
 
 Build = Callable[..., Target | Awaitable[Target] | AbstractAsyncContextManager[Target]]
-_NO_SESSION = "No such session."
+NO_SESSION = "No such session."
+_BUILD_FAILED = "The session was left as it was: build() failed. The server's log has the cause."
+_UNFIT_TURN = "The agent of this unfinished turn is gone or cannot pause. Stop it to free the chat."
+_PUBLIC_FIELDS = ("source", "content", "cut_off", "images")
+
+
+@dataclass(frozen=True)
+class View:
+    """What the person may see of a chat, at one moment."""
+
+    messages: list[Json]  # Each has a source and a content, and may have cut_off and images.
+    pending: list[Json]  # The calls that wait for a decision.
+    running: bool
+    version: int  # An edit has to name it.
 
 
 @dataclass
 class Service:
+    """What the class Chats and the routes share: one build(), and one database."""
+
     build: Build
     database: AsyncEngine | str
     has_approvers: bool = False
@@ -64,22 +82,31 @@ class Service:
     async def built(
         self, chat: Chat, state: bytes | None, store: Store | None = None
     ) -> AsyncIterator[Target]:
-        """Yield a fresh target with the state loaded. Each error leaves this as a Refusal."""
-        with as_http_errors():
+        """Yield a fresh target with the state loaded. Each error leaves this as a ChatError."""
+        with as_chat_errors():
             async with AsyncExitStack() as stack:
                 try:
                     target = await stack.enter_async_context(self._building(chat.user))
                 except Exception as error:
                     log_failure("build()", error)
-                    raise StateError("build() failed. The server's log has the cause.") from None
+                    raise ChatError(500, _BUILD_FAILED) from error
                 if not self._is_checked:
                     await self._check(target, chat.user)
                 async with open_block(lambda: target, chat.conversation, state is None, store):
-                    if state is not None:  # With allow_changes, since prompts get edited.
-                        await restore_or_load(target, state, self.load, allow_changes=True)
+                    if state is not None:
+                        await self._load(target, state)
                     yield target
 
+    async def _load(self, target: Target, state: bytes) -> None:
+        try:  # With allow_changes, since prompts get edited.
+            await restore_or_load(target, state, self.load, allow_changes=True)
+        except StateError as error:
+            if _lacks_the_agent_that_paused(target, state):
+                raise UnfitTurnError(409, _UNFIT_TURN) from error
+            raise
+
     async def check_at_the_start(self) -> None:
+        """Refuse a build() that cannot be served."""
         if self._is_checked:
             return
         try:
@@ -119,23 +146,30 @@ class Service:
     # ---- Requests ----
 
     async def create(self, user: str | None) -> str:
+        """Store an empty chat under a random id, and return that id."""
         chat = await self.chat(secrets.token_urlsafe(32), user)
-        async with self.built(chat, None) as target:
-            check_servable(target)  # build() can differ from one user to the next.
-            await create_under_a_random_id(chat, await snapshot(target))
+        async with self.empty_state(chat) as state:
+            await create_under_a_random_id(chat, state)
         return chat.id
 
-    async def read(self, chat: Chat) -> Json:
+    @asynccontextmanager
+    async def empty_state(self, chat: Chat) -> AsyncIterator[bytes]:
+        """Yield the snapshot of a fresh target, to be stored before its build() is left."""
+        async with self.built(chat, None) as target:
+            check_servable(target)  # build() can differ from one user to the next.
+            yield await snapshot(target)
+
+    async def view(self, chat: Chat) -> View:
+        """Return what the person may see of the chat. This does not wait for a turn."""
         messages = None
         while messages is None:  # Again, if the record was replaced between the two queries.
             row = await found(chat)
-            if row.is_recorded:
-                messages = await read_record(chat, row.revision)
-            else:
+            if not row.is_recorded:
                 row, messages = await self._read_the_state(chat)
-        if row.is_running:
-            return {"messages": messages, "running": True}
-        return with_pending({"messages": messages}, row.pending)
+            elif saves := await read_record(chat, row.revision):
+                messages = [_public(message) for save in saves for message in save.messages]
+        pending = [] if row.is_running else row.pending  # A call that runs looks like one.
+        return View(messages, calls_without_keys(pending or []), bool(row.is_running), row.revision)
 
     async def _read_the_state(self, chat: Chat) -> tuple[Row, list[Json]]:
         async with self._reading_a_state:
@@ -146,21 +180,28 @@ class Service:
 
     async def delete(self, chat: Chat) -> None:
         if not await delete(chat):
-            raise Refusal(404, _NO_SESSION)
+            raise ChatError(404, NO_SESSION)
 
 
 async def found(chat: Chat, *, with_state: bool = False, key: str | None = None) -> Row:
+    """Return the chat's row, or raise a 404."""
     if (row := await read_row(chat, with_state=with_state, key=key)) is None:
-        raise Refusal(404, _NO_SESSION)
+        raise ChatError(404, NO_SESSION)
     return row
 
 
-def with_pending(answer: Json, pending: list[Json] | None) -> Json:
-    return {**answer, "pending": calls_without_keys(pending)} if pending else answer
+def _public(message: Json) -> Json:
+    return {name: message[name] for name in _PUBLIC_FIELDS if name in message}
+
+
+def _lacks_the_agent_that_paused(target: Target, state: bytes) -> bool:
+    can_pause = {"" if agent is target else agent.name for agent in pausing_agents(target)}
+    with as_state_errors("the state is malformed"):
+        return not unfinished_states(parse(state)[0]).keys() <= can_pause
 
 
 async def _leave(entered: AsyncExitStack, error: BaseException | None) -> None:
-    """It can neither hide the turn's error, nor fail a turn that is stored."""
+    """Leave a build() that is a context manager. Its own error is only logged."""
     try:
         if error is None:
             await entered.aclose()

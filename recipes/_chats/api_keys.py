@@ -1,9 +1,10 @@
-"""Keep API keys out of the web service's log, answers and rows. An error can quote a key."""
+"""Keep API keys out of the log, the answers and the rows. In this file, a key is an API key."""
 
 import logging
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,10 +31,19 @@ _NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE
 
 def hide_keys(target: Any) -> None:
     """From here on in this task, know the target's keys, and drop each log line that holds one."""
-    own = [key for each in everyone(target) for key in _keys_of(each) if isinstance(key, str)]
-    _KEYS.set(_longest_first(own + _environments_keys()))
+    _KEYS.set(_keys_within(target))
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_holds_no_key)
+
+
+@contextmanager
+def knowing_the_keys_of(target: Any) -> Iterator[None]:
+    """Know the target's keys only within the block, for a task that is not ours."""
+    token = _KEYS.set(_keys_within(target))
+    try:
+        yield
+    finally:
+        _KEYS.reset(token)
 
 
 def log_failure(what: str, error: BaseException) -> None:
@@ -43,7 +53,7 @@ def log_failure(what: str, error: BaseException) -> None:
 
 
 def error_without_keys(text: str) -> str:
-    """A short value may be a dummy, and one such as customer_id is a word, so those stay."""
+    """Hide each known key. A short one may be a dummy, and customer_id is a word, so those stay."""
     for key in _known_keys():
         if len(key) >= 8 and not re.fullmatch("[a-z_]+", key):
             text = text.replace(key, "[key]")
@@ -51,24 +61,29 @@ def error_without_keys(text: str) -> str:
 
 
 def words_without_keys(text: str) -> str:
-    """In what is no error, only what cannot be anything else counts as a key."""
+    """Hide each known key that cannot be anything else, since this text is no error."""
     for key in _long_keys():
         text = text.replace(key, "[key]")
     return text
 
 
 def start_of_a_key(text: str) -> str:
-    """The end of the text, if a key begins so. A stream sends a key in several chunks."""
+    """Return the end of the text, if a key begins so. A stream sends a key in several chunks."""
     return max((overlap(text, key) for key in _long_keys()), key=len, default="")
 
 
 def overlap(text: str, word: str) -> str:
-    """The longest start of the word, short of all of it, in which the text ends."""
+    """Return the longest start of the word, short of all of it, in which the text ends."""
     return next(word[:n] for n in reversed(range(len(word))) if text.endswith(word[:n]))
 
 
 def calls_without_keys(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{**call, "arguments": words_without_keys(call["arguments"])} for call in pending]
+
+
+def _keys_within(target: Any) -> list[str]:
+    own = [key for each in everyone(target) for key in _keys_of(each) if isinstance(key, str)]
+    return _longest_first(own + _environments_keys())
 
 
 def _known_keys() -> list[str]:
@@ -81,7 +96,7 @@ def _long_keys() -> list[str]:
 
 
 def _longest_first(keys: list[str]) -> list[str]:
-    """One key can be a part of another."""
+    """Sort the keys, since one can be a part of another."""
     return sorted({key for key in keys if len(key) > 3}, key=len, reverse=True)
 
 
@@ -90,7 +105,7 @@ def _environments_keys() -> list[str]:
 
 
 def _keys_of(agent: Any) -> Iterator[object]:
-    """build() may have given a key directly to a model or an MCP server."""
+    """Yield what build() may have given as a key to the agent's models and MCP servers."""
     summarizer = getattr(model_context_of(agent), "summarizer", None)
     for model in (model_client_of(agent), summarizer):
         for client in clients_within(model):
