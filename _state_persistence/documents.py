@@ -30,8 +30,11 @@ def with_metadata(state: State, setups: list[Setup]) -> Json:
 
 def serialize(document: State, *, fast: bool) -> bytes:
     """Return the document as bytes. Raise ValueError if it would not read back equal."""
-    _check_reads_back(document)
-    data = to_json(document, fast=fast)
+    if document.get("type") == "AssistantAgentState":  # To save time: check_history() saw these.
+        _checked_json({**document, "llm_context": {**document["llm_context"], "messages": []}})
+        data = to_json(document, fast=fast)
+    else:
+        data = _checked_json(document)
     check_size(len(data))
     return data
 
@@ -77,9 +80,9 @@ def check_size(size: int) -> None:
         raise StateError(f"the state has {size:,} bytes, which is over the limit of 256 MiB.")
 
 
-def _check_reads_back(document: State) -> None:
-    """Refuse a value that would come back from JSON as another."""
-    if document.get("type") == "AssistantAgentState":  # To save time: check_history() saw these.
-        document = {**document, "llm_context": {**document["llm_context"], "messages": []}}
-    if json.loads(to_json(document)) != document:
+def _checked_json(document: State) -> bytes:
+    """Return the document as JSON. Refuse a value that would come back from that as another."""
+    data = to_json(document)
+    if json.loads(data) != document:
         raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
+    return data

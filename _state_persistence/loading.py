@@ -53,6 +53,7 @@ async def load_document(
         plan = Plan()
         for pair in pairs:
             plan.add(pair)
+        judge(plan.lost, plan.new)
         doubts = [fields for pair in pairs for fields in await doubtful_fields(pair)]
         steps = [*plan.extras.values(), *plan.inner_parts.values()]
         saved = {id(part): state} | {id(step.into): step.saved for step in steps}
@@ -61,8 +62,7 @@ async def load_document(
         try:
             await _load(pieces, saved)
             for fields in doubts:
-                plan.lost += await fields.lost_places()
-            judge(plan.lost, plan.new)
+                judge(await fields.lost_places(), [])
         except BaseException:
             await _load(pieces, before)
             raise

@@ -12,6 +12,16 @@ from .extras import can_have_extras, in_words, kind_and_name, match_labels
 from .memories import unpack_memories
 from .pairs import Pair
 
+# check_state() sees to these.
+_USUAL_FIELDS = {
+    "type",
+    "version",
+    "llm_context",
+    "agent_states",
+    "inner_team_state",
+    METADATA_FIELD,
+}
+
 
 @dataclass(frozen=True)
 class Place:
@@ -77,23 +87,23 @@ class Fields:
 
 async def doubtful_fields(pair: Pair) -> list[Fields]:
     """Return the fields that the part or its model context may have no place for."""
-    part, found = pair.part, []
+    part, target, found = pair.part, pair.part.target, []
     # A load_state() of the user's own may read a field under a name that it does not write.
-    if pair.setup and not part.members and is_autogens(part.target.load_state):
-        ours = {METADATA_FIELD, EXTRAS_FIELD} if can_have_extras(part.target) else {METADATA_FIELD}
-        saved = {name: value for name, value in pair.state.items() if name not in ours}
-        found.append(await _fields(part.target, saved, part.name))
-    if (context := model_context_of(part.target)) is not None and can_have_extras(part.target):
+    if pair.setup and is_autogens(target.load_state):
+        known = {*_USUAL_FIELDS, EXTRAS_FIELD} if can_have_extras(target) else _USUAL_FIELDS
+        found.append(await _fields(target, pair.state, known, part.name))
+    if (context := model_context_of(target)) is not None and can_have_extras(target):
         turn = pair.state.get(UNFINISHED_FIELD) or pair.state
         saved = turn.get("llm_context") or pair.extras.get("model_context") or {}
-        found.append(await _fields(context, saved, f"{part.name}'s model context"))
+        known = {"messages"} if is_autogens(context.save_state) else set()
+        found.append(await _fields(context, saved, known, f"{part.name}'s model context"))
     return [fields for fields in found if fields.names]
 
 
-async def _fields(holder: Any, saved: State, owner: str) -> Fields:
-    own = await holder.save_state()
-    names = [name for name in saved if name not in own and holds_data({name: saved[name]})]
-    return Fields(holder, names, owner)
+async def _fields(holder: Any, saved: State, known: set[str], owner: str) -> Fields:
+    names = [name for name in saved if name not in known and holds_data({name: saved[name]})]
+    own = await holder.save_state() if names else {}
+    return Fields(holder, [name for name in names if name not in own], owner)
 
 
 # ---- Data ----

@@ -21,6 +21,8 @@ from .errors import StateError, as_state_errors
 from .notes import Notes
 from .targets import Target, everyone
 
+_MIME_TYPES = {str(each): each for each in MemoryMimeType}
+
 
 @dataclass
 class SavedMemory:
@@ -28,8 +30,6 @@ class SavedMemory:
     given: list[str]  # The hashes of what build() gave last. The conversation may have removed it.
 
     def has_own_facts(self) -> bool:
-        if len(self.facts) > len(self.given):
-            return True
         return bool(Counter(_hashes(self.facts)) - Counter(self.given))
 
 
@@ -150,8 +150,7 @@ def _pack(fact: MemoryContent) -> dict[str, Any]:
 
 
 def _unpack(dump: dict[str, Any]) -> MemoryContent:
-    known = {str(each): each for each in MemoryMimeType}
-    mime_type = known.get(dump["mime_type"], dump["mime_type"])
+    mime_type = _MIME_TYPES.get(dump["mime_type"], dump["mime_type"])
     return MemoryContent.model_validate({**dump, "mime_type": mime_type})
 
 

@@ -1,6 +1,7 @@
 """Which of AutoGen's classes and methods an object has."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 _PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
@@ -22,9 +23,14 @@ def is_autogens(class_or_method: object) -> bool:
     return getattr(class_or_method, "__module__", "").startswith(_PACKAGES)
 
 
-def kinds(value: object) -> set[str]:
+def kinds(value: object) -> frozenset[str]:
     """Return the AutoGen classes of a value, by name. Some need extra packages to be imported."""
-    return {each.__name__ for each in type(value).__mro__ if is_autogens(each)}
+    return _kinds_in(type(value).__mro__)
+
+
+@lru_cache
+def _kinds_in(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(each.__name__ for each in classes if is_autogens(each))
 
 
 def inherits(value: object, method: Callable[..., Any]) -> bool:
