@@ -10,6 +10,10 @@ from .text import printable
 RECIPES = "state_persistence_recipes"
 BUILD_IT = "Make each agent, team, model context and memory inside build()."
 IF_STATELESS = "If it keeps nothing, let its save_state raise NotImplementedError."
+NESTED = (
+    "this task already has a block open on {}, so it would wait for itself forever. "
+    "End that block first."
+)
 UPGRADE_IT = f" If an older AutoGen wrote it, convert it with python -m {RECIPES}.upgrade_state."
 UNWRAP_IT = f" If an app wrapped it, take it out with python -m {RECIPES}.upgrade_state."
 REPLAY_IT = f" If it is a log of messages, use {RECIPES}.replay."

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import AsyncFileLock
 
 from . import disk
-from .errors import StateError
+from .errors import NESTED, StateError
 
 _HOLDERS: dict[Path, object] = {}  # The task that has each conversation's lock.
 
@@ -29,7 +29,4 @@ async def locked(conversation: Path, lock_file: Path) -> AsyncIterator[None]:
 def check_not_nested(conversation: Path) -> None:
     """Refuse a block that would wait forever for the one that its own task has open."""
     if _HOLDERS.get(conversation) is asyncio.current_task():
-        raise StateError(
-            f"this task already has a block open on {conversation}, so a second one would wait "
-            "forever. Use the target of that block, or leave the block first."
-        )
+        raise StateError(NESTED.format(conversation))

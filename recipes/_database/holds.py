@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from _state_persistence.errors import StateError
+from _state_persistence.errors import NESTED, StateError
 
 from .._shared.stopping import uninterrupted
 from . import keeper, waits
@@ -23,10 +23,6 @@ from .migrations import prepare_tables
 from .tables import HOLDS
 
 _POLL_SECONDS = 0.05
-_NESTED = (
-    "this task already has a block open on this chat, so it would wait for itself forever. "
-    "End that block first."
-)
 _QUEUES: weakref.WeakValueDictionary[object, waits.Queue] = weakref.WeakValueDictionary()
 _HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakKeyDictionary()
 
@@ -61,7 +57,7 @@ async def _check_is_not_nested(chat: Chat, open_holds: list["Hold"]) -> None:
             # Only the database can tell whether another engine leads to the same tables.
             is_there = sql.select(HOLDS.c.holder).where(hold.is_mine)
             if hold.chat.engine is chat.engine or (await execute(chat.engine, is_there)).first():
-                raise StateError(_NESTED)
+                raise StateError(NESTED.format("this chat"))
 
 
 class Hold:

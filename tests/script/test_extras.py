@@ -1,5 +1,6 @@
 """What AutoGen's state leaves out is saved too. test_exactness.py has whole conversations."""
 
+import asyncio
 import importlib
 import json
 import sys
@@ -259,3 +260,21 @@ async def test_damaged_extras_are_refused(damage):
     data = json.dumps({**document, "full_state": damage}).encode()
     with pytest.raises(StateError, match="malformed|needs a state of type"):
         await restore(agent(tools=[AgentTool(agent("helper"))]), data)
+
+
+async def test_two_calls_of_one_sub_agent_that_mix_its_history_are_refused_at_the_save():
+    async def meet() -> str:
+        """Return once both calls are here, so that neither has a result before the other began."""
+        arrived.append(True)
+        if len(arrived) == 2:
+            both.set()
+        await both.wait()
+        return "Met."
+
+    arrived, both = [], asyncio.Event()
+    helper = agent(
+        "helper", scripted(*([FunctionCall(n, "{}", "meet")] for n in "ab")), tools=[meet]
+    )
+    twice = scripted([FunctionCall(n, '{"task": "Meet."}', "helper") for n in "xy"])
+    with pytest.raises(StateError, match="helper's tool call a has no result"):
+        await snapshot(await talked(agent(model=twice, tools=[AgentTool(helper)])))

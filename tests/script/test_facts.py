@@ -10,7 +10,7 @@ from autogen_agentchat.tools import AgentTool
 from autogen_core.memory import ListMemory, MemoryContent
 from blocks import every_store, in_a_database
 from stateful import fact, full_agent, notes
-from support import FIXTURES, FakeModel, agent, talked, team
+from support import FIXTURES, FakeModel, agent, blocks, run_block, talked, team
 
 from recipes._shared.loading import reload
 from recipes.change_team import carry_over
@@ -228,3 +228,10 @@ async def test_no_fact_is_kept_alive():
     del ann, given, own
     gc.collect()
     assert [each() for each in alive] == [None, None]
+
+
+async def test_the_manuals_example_sends_only_the_current_fact():
+    [example] = [each for each in blocks("docs/reference.md") if "Ann eats fish." in each]
+    await run_block(example, model=(model := FakeModel()))
+    first, second = map(str, model.requests)
+    assert "vegan" in first and "vegan" not in second and "fish" in second

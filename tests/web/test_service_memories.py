@@ -9,6 +9,7 @@ from stateful import fact, notes
 from support import FakeModel, agent
 
 from recipes.change_team import carry_over
+from recipes.chats import Chats
 from recipes.long_history import RecentTurns
 
 URL = "sqlite:///sessions.db"
@@ -55,3 +56,24 @@ async def test_a_deploy_that_names_a_memory_is_refused_until_load_moves_it(caplo
         "memory default_list_memory of assistant was renamed to profile",
         "memory profile of assistant was dropped",
     ]
+
+
+async def test_an_edit_starts_from_an_earlier_turn_with_the_facts_of_now():
+    def build():
+        built.append(memory := notes(*table))
+        return agent(memory=[memory])
+
+    async def facts_in(turn):
+        async for _ in turn:
+            pass
+        return [each.content for each in built[-1].content]
+
+    built, table = [], ["Tea."]
+    async with Chats(build, URL) as chats:
+        assert await facts_in(chats.send("chat", "One.")) == ["Tea."]
+        await facts_in(chats.send("chat", "Two."))
+        table, version = ["Milk."], (await chats.view("chat")).version
+        edit = chats.send("chat", "Again.", replaces=2, version=version)
+        assert await facts_in(edit) == ["Milk."]
+        table = ["Soda."]
+        assert await facts_in(chats.send("chat", "Three.")) == ["Soda."]
