@@ -22,7 +22,7 @@ from .saving import check_idle
 from .setups import check_changes
 from .states import check_state
 
-# It gets the places that are lost and those that are new. If it raises, the load is undone.
+# It gets places that are lost and those that are new, in one call or more. It raises to refuse.
 Judge = Callable[[list[Place], list[Place]], None]
 _Piece = Part | Extra  # What is saved and loaded in one call.
 _FIELDS_OF_NO_STATE = {"type", "version", METADATA_FIELD, EXTRAS_FIELD}
