@@ -37,3 +37,9 @@ def test_the_benchmark_of_the_service_runs_and_checks_each_reply(tmp_path, monke
         next(service.rows(tmp_path, sessions=2, rounds=1))
     monkeypatch.setattr(service, "completion", completion)
     assert next(service.rows(tmp_path, sessions=2, rounds=1))[0].startswith("Agent")
+
+
+async def test_the_benchmark_of_the_history_runs_for_an_agent_and_a_team(capsys):
+    history = pytest.importorskip("history", reason='install ".[web]"')
+    await history.main(turns=2)
+    assert "| A team of three, SQLite |" in capsys.readouterr().out

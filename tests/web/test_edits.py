@@ -1,14 +1,15 @@
 """An edit starts from the chat as it was before a message, or is refused."""
 
 import random
+import shutil
 from datetime import timedelta
 
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
 from released import install
 from serving import key, listed, new, refusal_of, say, serving, turn_of, viewed
-from stateful import FULL_KINDS
-from support import FakeModel, image_file, talked, team
+from stateful import AUTOGEN, FULL_KINDS
+from support import FIXTURES, FakeModel, image_file, talked, team
 from workers import STREAM, execute
 
 from recipes.change_team import carry_over
@@ -36,7 +37,7 @@ async def edit(chats, position, text, id="c", **options):
 @pytest.mark.parametrize("kind", FULL_KINDS)
 async def test_an_edited_chat_sends_the_same_requests_as_one_that_was_typed_so(kind):
     dice, texts = random.Random(kind), []
-    async with Chats(lambda: FULL_KINDS[kind](model), URL) as chats:
+    async with Chats(lambda: FULL_KINDS[kind](model, AUTOGEN), URL) as chats:
         model = FakeModel(parallel_calls=False)
         for number in range(7):
             messages = (await chats.view("c")).messages if texts else []
@@ -197,6 +198,21 @@ async def test_a_migrated_chat_can_be_edited_from_its_next_message_on(database):
         done = await turn_of(edit(chats, 2, "Which?", "fixture"))
         assert done == {"reply": "Your favorite color is teal."}
         assert len(await viewed(chats, "fixture")) == 4
+
+
+async def test_the_fixture_of_the_numbered_tables_keeps_its_title_keys_and_history(desk):
+    shutil.copy(FIXTURES / "tables-1-chats.db", "sessions.db")
+    async with Chats(lambda user: desk.clerk(), URL) as chats:
+        assert [(each.id, each.title) for each in await chats.list("ann")] == [
+            ("fixture", "mail:A1")
+        ]
+        assert (await chats.view("fixture", user="ann")).pending[0]["tool"] == "refund"
+        replaced = await refusal_of(chats.send("fixture", "Three.", key="Three.", user="ann"))
+        guarded = await refusal_of(edit(chats, 0, "New.", "fixture", user="ann"))
+        assert "has replaced it" in str(replaced) and "guarded tool" in str(guarded)
+        await turn_of(edit(chats, 4, "New.", "fixture", user="ann"))
+    heard = [each["content"] for each in desk.requests[-1] if each["type"] == "UserMessage"]
+    assert heard == ["mail:A1", "Two.", "New."]
 
 
 async def test_load_gets_an_earlier_state_from_before_a_deploy():

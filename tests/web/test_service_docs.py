@@ -18,7 +18,7 @@ from workers import MODULE, Process, client_of, events, execute, until
 
 PAGE = "docs/recipes/web_service.md"
 DESK_PAGE = "docs/recipes/web_service_users.md"
-REFUNDS, WITH_A_LOGIN = blocks(PAGE)
+ACCOUNTS, WITH_A_LOGIN = blocks(PAGE)
 DESK, MOUNTED = blocks(DESK_PAGE)
 TOKENS = dict(re.findall(r"(\w+_TOKEN)=(\S+)", blocks(DESK_PAGE, language="sh")[0]))
 UVICORN = ("-c", "import uvicorn; uvicorn.main()")
@@ -26,10 +26,12 @@ needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
 def hasty(request):
-    """A model that refunds without asking."""
+    """A model that acts without asking."""
     last = request["messages"][-1]["content"]
     if last == "List.":
         return completion(None, "my_orders")
+    if "unsubscribe" in last:
+        return completion(None, "unsubscribe", newsletter=last.rstrip(".").split()[-1])
     return completion(None, "refund", order=last.rstrip(".").split()[-1])
 
 
@@ -47,6 +49,12 @@ async def test_the_database_example_stores_a_turn():
     await run_block(block, build=agent)
     [(state,)] = execute("", "SELECT state FROM agent_sessions")
     assert b"teal" in state
+
+
+async def test_the_example_of_chats_prints_what_it_shows(capsys):
+    [block] = blocks("docs/recipes/chats.md")
+    await run_block(block)
+    assert [capsys.readouterr().out] == blocks("docs/recipes/chats.md", language="text")
 
 
 async def test_the_examples_on_stored_chats_leave_what_they_say():
@@ -73,19 +81,19 @@ async def test_the_examples_on_tool_servers_call_a_real_one():
 
 @posix_only
 @needs_curl
-def test_the_first_example_waits_through_a_kill_and_refunds_once_on_another_worker(launch, server):
-    Path("refunds.py").write_text(REFUNDS)
+def test_the_first_example_waits_through_a_kill_and_runs_once_on_another_worker(launch, server):
+    Path("accounts.py").write_text(ACCOUNTS)
     server.answer = hasty
-    one, two = launch("", 2, (*MODULE, "--build", "refunds:build"))
-    before, after = re.split("# The refund waits.*", blocks(PAGE, language="sh")[1])
+    one, two = launch("", 2, (*MODULE, "--build", "accounts:build"))
+    before, after = re.split("# The call waits.*", blocks(PAGE, language="sh")[1])
     before = before.replace("8000", str(one.base_url.port))
     after = after.replace("8000", str(two.base_url.port))
     stream, _, rest = shell(f"{before}kill -9 {one.process.fork.pid}{after}").rpartition("\n\n")
 
     [(name, paused)] = events(stream + "\n\n")
-    assert name == "done" and paused["pending"][0]["arguments"] == '{"order": "A17"}'
+    assert name == "done" and paused["pending"][0]["arguments"] == '{"newsletter": "Recipes"}'
     reply, retry, listed = answers(rest)
-    assert reply == retry == {"reply": "Order A17 was refunded."}
+    assert reply == retry == {"reply": "You will get Recipes no more."}
     assert len(listed["messages"]) == 2 and len(server.requests) == 1
 
 
@@ -122,7 +130,7 @@ def test_the_mounted_desk_gets_its_start(launch):
 
 
 def test_the_program_with_a_login_serves_only_those_who_have_the_token(launch, monkeypatch):
-    Path("refunds.py").write_text(REFUNDS)
+    Path("accounts.py").write_text(ACCOUNTS)
     monkeypatch.setenv("SERVICE_TOKEN", "open sesame")
     [worker] = launch("", command=("-c", WITH_A_LOGIN.replace("port=8000", "port=0")))
     assert worker.post("/sessions").status_code == 401
