@@ -46,10 +46,12 @@ def knowing_the_keys_of(target: Any) -> Iterator[None]:
         _KEYS.reset(token)
 
 
-def log_failure(what: str, error: BaseException) -> None:
+def log_failure(what: str, error: BaseException) -> str:
+    """Log the error in one line, without the known keys, and return that line."""
     cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
     keys = _longest_first(_KEYS.get([]) + _environments_keys())
-    logging.error("%s failed: %s", what, explain(cause, keys))
+    logging.error("%s", line := f"{what} failed: {explain(cause, keys)}")
+    return line
 
 
 def error_without_keys(text: str) -> str:

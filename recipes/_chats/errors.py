@@ -29,12 +29,13 @@ class ChatError(StateError):
     """A call on a chat has failed. Its words are safe to show to the person.
 
     `status` is what the web service answers. `__cause__` is the error behind it, if there is one,
-    and that can hold an API key.
+    and that can hold an API key. `__notes__` has the line that was logged, without the known keys.
     """
 
     def __init__(self, status: int, words: str) -> None:
         super().__init__(words)
         self.status = status
+        self.__notes__: list[str] = []
 
 
 class UnfitTurnError(ChatError):
@@ -45,8 +46,26 @@ def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatE
     """Return what a client is told of the error, and log what it is not told."""
     if isinstance(error, ChatError):
         return error
-    chat_error = ChatError(*_status_and_words(error, is_partly_stored))
-    chat_error.__cause__ = error
+    for kind, words in _CONFLICTS.items():
+        if isinstance(error, kind):
+            conflict = ChatError(409, words)
+            conflict.__cause__ = error
+            return conflict
+    if isinstance(error, OUTAGES):
+        words = "The database is not available. Try again, with the same Idempotency-Key."
+        return logged(ChatError(503, words), "The database", error)
+    words = "The turn failed. The server's log has the cause."
+    if isinstance(error, StateError):
+        outcome = (
+            "turn was stored only in part" if is_partly_stored else "session was left as it was"
+        )
+        words = f"The {outcome}: {_own_words(error)}"
+    return logged(ChatError(500, words), "The turn", error)
+
+
+def logged(chat_error: ChatError, what: str, cause: BaseException) -> ChatError:
+    """Log that `what` has failed, and return the error with its cause and that line of the log."""
+    chat_error.__cause__, chat_error.__notes__ = cause, [log_failure(what, cause)]
     return chat_error
 
 
@@ -59,22 +78,6 @@ def as_chat_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise as_chat_error(error) from error
-
-
-def _status_and_words(error: BaseException, is_partly_stored: bool) -> tuple[int, str]:
-    for kind, words in _CONFLICTS.items():
-        if isinstance(error, kind):
-            return 409, words
-    if isinstance(error, OUTAGES):
-        log_failure("The database", error)
-        return 503, "The database is not available. Try again, with the same Idempotency-Key."
-    log_failure("The turn", error)
-    if not isinstance(error, StateError):
-        return 500, "The turn failed. The server's log has the cause."
-    outcome = (
-        "The turn was stored only in part" if is_partly_stored else "The session was left as it was"
-    )
-    return 500, f"{outcome}: {_own_words(error)}"
 
 
 def _own_words(error: StateError) -> str:

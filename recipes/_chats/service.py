@@ -25,7 +25,7 @@ from .._shared.loading import Load, restore_or_load
 from .._shared.states import unfinished_states
 from .api_keys import calls_without_keys, error_without_keys, hide_keys, log_failure
 from .checks import check_build, check_servable
-from .errors import ChatError, UnfitTurnError, as_chat_errors
+from .errors import ChatError, UnfitTurnError, as_chat_errors, logged
 from .states import messages_in_the_state
 
 Build = Callable[..., Target | Awaitable[Target] | AbstractAsyncContextManager[Target]]
@@ -88,8 +88,7 @@ class Service:
                 try:
                     target = await stack.enter_async_context(self._building(chat.user))
                 except Exception as error:
-                    log_failure("build()", error)
-                    raise ChatError(500, _BUILD_FAILED) from error
+                    raise logged(ChatError(500, _BUILD_FAILED), "build()", error) from error
                 if not self._is_checked:
                     await self._check(target, chat.user)
                 async with open_block(lambda: target, chat.conversation, state is None, store):

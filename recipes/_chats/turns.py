@@ -23,9 +23,9 @@ from .._database.holds import holding
 from .._database.records import read_record
 from .._database.writes import Served, Writer
 from .._shared.stopping import until_cancelled
-from .api_keys import calls_without_keys, error_without_keys, log_failure, words_without_keys
+from .api_keys import calls_without_keys, error_without_keys, words_without_keys
 from .edits import BEGINS_A_TURN, check_edit, starting_state
-from .errors import ChatError, as_chat_error, as_chat_errors
+from .errors import ChatError, as_chat_error, as_chat_errors, logged
 from .messages import public_message, without_images
 from .requests import CLOSED_KEY, Request, answer_of
 from .service import Service, found
@@ -162,8 +162,8 @@ class _Turn:
         except StateError:  # Of a save or a check, and not of the model.
             raise
         except Exception as error:
-            log_failure("The model call", error)
-            raise ChatError(502, f"The model call failed. {self._what_is_stored()}") from error
+            failure = ChatError(502, f"The model call failed. {self._what_is_stored()}")
+            raise logged(failure, "The model call", error) from error
 
     def _what_is_stored(self) -> str:
         if not self.writer.is_unfinished:

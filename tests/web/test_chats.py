@@ -160,6 +160,7 @@ async def test_a_failure_has_the_services_words_and_its_cause():
             error = await refusal_of(chats.send("c", "Hi."))
         assert isinstance(error, StateError) and error.status == status
         assert isinstance(error.__cause__, cause) and "Secret" not in str(error)
+        assert f"failed: {cause.__name__}" in error.__notes__[0]
 
 
 @pytest.mark.parametrize("make", [lambda model: agent("a", model), lambda m: team("a", m, 1)])
