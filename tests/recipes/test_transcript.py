@@ -242,4 +242,5 @@ async def test_the_text_for_an_empty_reply_is_in_the_request_and_not_in_the_dial
     Path("c.json").write_bytes(await snapshot(target) if was_restored else data)
     await target.run()
     assert transcript(Path("c.json").read_bytes()) == server.requests[0]["messages"][1:]
+    assert server.requests[0]["messages"][-1]["content"] == "[empty message]"
     assert call("recipes.transcript", "c.json").stdout == "user: Hello.\nassistant: \n"
