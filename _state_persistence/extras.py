@@ -20,6 +20,7 @@ from .autogen_internals import agents, tools
 from .autogen_internals.classes import inherits, kinds
 from .autogen_internals.teams import fired_groups_of
 from .documents import State
+from .history import without_surrogates
 from .targets import Target
 from .workbenches import keeps_a_state, schemas_of
 
@@ -160,7 +161,7 @@ async def _load_canvas(canvas: TextCanvas, files: list[Any]) -> None:
     tools.clear_canvas(canvas)  # The canvas itself stays, since its tools hold it.
     for name, texts in files:
         for text in texts:
-            canvas.add_or_update_file(name, text)
+            canvas.add_or_update_file(without_surrogates(name), without_surrogates(text))
 
 
 async def _save_groups(graph: GraphFlow) -> list[list[str]]:

@@ -72,6 +72,8 @@ def mend_beside_the_history(state: State) -> None:
         for call in turn["step"]["calls"]:  # A call runs with its request, so that stays as it is.
             if call.get("result"):
                 _mend_content(call["result"])
+        for event in turn["step"]["events"]:  # A selector reads them when the turn has ended.
+            _mend_content(event)
 
 
 def mend_message(message: _Dump) -> None:

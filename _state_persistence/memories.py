@@ -18,6 +18,7 @@ from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 from .autogen_internals.agents import memories_of
 from .documents import Setup
 from .errors import StateError, as_state_errors
+from .history import without_surrogates
 from .notes import Notes
 from .targets import Target, everyone
 
@@ -151,7 +152,9 @@ def _pack(fact: MemoryContent) -> dict[str, Any]:
 
 def _unpack(dump: dict[str, Any]) -> MemoryContent:
     mime_type = _MIME_TYPES.get(dump["mime_type"], dump["mime_type"])
-    return MemoryContent.model_validate({**dump, "mime_type": mime_type})
+    if isinstance(content := dump["content"], str):  # Each request holds it.
+        content = without_surrogates(content)
+    return MemoryContent.model_validate({**dump, "content": content, "mime_type": mime_type})
 
 
 def _copy(fact: MemoryContent) -> MemoryContent:

@@ -15,6 +15,7 @@ from autogen_core.models import FunctionExecutionResult
 from _state_persistence.autogen_internals.runs import Pause, as_if_idle, pausable
 from _state_persistence.autogen_internals.teams import message_factory_of
 from _state_persistence.errors import StateError
+from _state_persistence.images import keeping_images
 from _state_persistence.snapshots import snapshot
 
 from .._shared.loading import reload
@@ -56,7 +57,8 @@ class Run:
         return [dict(event.dump()) for event in events] if isinstance(self.target, Team) else []
 
     def parse(self, dumps: list[dict[str, Any]]) -> list[Any]:
-        return [message_factory_of(self.target).create(dump) for dump in dumps]
+        with keeping_images():
+            return [message_factory_of(self.target).create(dump) for dump in dumps]
 
 
 async def take_turn(

@@ -188,6 +188,11 @@ async def test_a_surfer_keeps_its_history(surfer):
     assert replies[0].content == replies[1].content == str(["One.", "['One.']", "Two."])
 
 
+async def test_a_surfers_history_is_mended(surfer):
+    await restore(resumed := surfer(), await snapshot(await talked(surfer(), "Half \ud83d")))
+    assert "['Half \ufffd', " in (await resumed.run(task="Two.")).messages[-1].content
+
+
 async def test_a_format_1_file_of_a_surfer_keeps_opening(surfer):
     data = (FIXTURES / "format-1-surfer.json").read_bytes()
     target = surfer()
