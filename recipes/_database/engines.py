@@ -93,6 +93,12 @@ def code_of(error: BaseException) -> str:
     return str(getattr(getattr(error, "orig", error), "sqlstate", None))
 
 
+def is_locked(engine: AsyncEngine, error: Exception) -> bool:
+    """Return whether the error says that SQLite stayed locked for as long as we waited."""
+    has_waited = isinstance(error, NoAnswerError) or "database is locked" in str(error)
+    return has_waited and not is_postgresql(engine)
+
+
 # ---- Running statements, with a time limit ----
 
 
@@ -127,8 +133,10 @@ async def limited(
 ) -> _Result:
     """Await work on the engine for a limited time. Discard a pool that has proved useless."""
     pool = engine.pool
+    # PostgreSQL's drivers answer a cancel with another wait for the server. SQLite's wait ends.
+    cancels = 3 if is_postgresql(engine) else 1
     try:
-        return await within(seconds or waits.LONG_SECONDS, work)
+        return await within(seconds or waits.LONG_SECONDS, work, cancels)
     except OUTAGES as error:
         _LAST_OUTAGES[engine.sync_engine] = time.monotonic()
         # After a failover, the pool's connections still lead to the server that was demoted.

@@ -16,7 +16,7 @@ import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from . import waits
-from .engines import NOW, execute
+from .engines import NOW, execute, is_locked
 from .tables import HOLDS
 
 HOLD_SECONDS = 10.0
@@ -116,9 +116,11 @@ class _Keeper:
                 execution_options=self.engine.get_execution_options(),
             )
             return await execute(self.own, statement, seconds=HOLD_SECONDS / 2)
-        except Exception:  # A database in memory, or a full server, has no further connection.
-            if (hold := next((each for each in holds if each.is_active), None)) is None:
+        except Exception as error:
+            hold = next((each for each in holds if each.is_active), None)
+            if hold is None or is_locked(self.engine, error):
                 raise
+            # A database in memory, or a full server, has no further connection.
             queued = asyncio.run_coroutine_threadsafe(self._borrow(statement, hold), hold.loop)
             return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
 

@@ -1,6 +1,8 @@
 """Open a database: make its tables, or bring them to this version in one transaction."""
 
 import asyncio
+import os
+import time
 import weakref
 from collections.abc import Callable, Collection
 
@@ -9,7 +11,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from _state_persistence.errors import StateError
 
-from .engines import connect, is_postgresql, limited, new_engine, transaction
+from . import waits
+from .engines import connect, is_locked, is_postgresql, limited, new_engine, transaction
 from .migration_1 import RELEASED_COLUMNS, merge_the_seven_tables
 from .tables import MIGRATIONS, SESSIONS, TABLES, stored_columns
 
@@ -36,10 +39,30 @@ async def prepare_tables(engine: AsyncEngine) -> None:
     """Make or migrate the tables if need be. It asks the database only once for each engine."""
     if engine.sync_engine in _READY:
         return
-    if not await limited(engine, _is_ready(engine)):
-        while not await _try_to_migrate(engine):
-            await asyncio.sleep(0.1)
+    while not await _try_to_prepare(engine):
+        await asyncio.sleep(0.1)
     _READY.add(engine.sync_engine)
+
+
+async def _try_to_prepare(engine: AsyncEngine) -> bool:
+    """Return False if SQLite stayed locked, and another worker's migration may be the cause."""
+    is_due = False
+    try:
+        if is_due := not await limited(engine, _is_ready(engine)):
+            async with transaction(engine, _IDLE_SECONDS) as connection:  # With no time limit.
+                await _lock_out_other_workers(connection)
+                await connection.run_sync(_migrate)
+    except sql.exc.OperationalError as error:
+        if is_locked(engine, error) and (is_due or _is_being_written(engine)):
+            return False
+        raise
+    return True
+
+
+def _is_being_written(engine: AsyncEngine) -> bool:
+    """Return whether SQLite's file has just changed. A migration locks out even its readers."""
+    file = engine.url.database or ""
+    return os.path.isfile(file) and time.time() - os.path.getmtime(file) < waits.LONG_SECONDS / 2
 
 
 async def _is_ready(engine: AsyncEngine) -> bool:
@@ -50,19 +73,6 @@ async def _is_ready(engine: AsyncEngine) -> bool:
 
     async with connect(engine) as connection:
         return await connection.run_sync(check)
-
-
-async def _try_to_migrate(engine: AsyncEngine) -> bool:
-    """Migrate, with no time limit. Return False if SQLite stayed locked, as by a migration."""
-    try:
-        async with transaction(engine, _IDLE_SECONDS) as connection:
-            await _lock_out_other_workers(connection)
-            await connection.run_sync(_migrate)
-    except sql.exc.OperationalError as error:
-        if "database is locked" not in str(error):
-            raise
-        return False
-    return True
 
 
 async def _lock_out_other_workers(connection: AsyncConnection) -> None:

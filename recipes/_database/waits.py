@@ -18,7 +18,6 @@ OUTAGES = (
 LONG_SECONDS = 20.0
 SHORT_SECONDS = 3.0
 _TICK_SECONDS = 0.5
-_CANCELS = 3
 
 _Result = TypeVar("_Result")
 
@@ -27,8 +26,8 @@ class NoAnswerError(sql.exc.OperationalError):
     """The database did not answer in time. A write may or may not have been stored."""
 
 
-async def within(seconds: float, work: Coroutine[Any, Any, _Result]) -> _Result:
-    """Await the work, or give it up after that time and raise NoAnswerError."""
+async def within(seconds: float, work: Coroutine[Any, Any, _Result], cancels: int = 1) -> _Result:
+    """Await the work. After that time, cancel it up to `cancels` times and raise NoAnswerError."""
     task = asyncio.create_task(work)
     try:
         # In ticks, so that the time in which this event loop was blocked does not count.
@@ -38,15 +37,15 @@ async def within(seconds: float, work: Coroutine[Any, Any, _Result]) -> _Result:
                 return task.result()
     finally:
         if not task.done():
-            await _abandon(task)
+            await _abandon(task, cancels)
     cause = TimeoutError(f"the database did not answer within {seconds:g} seconds")
     raise NoAnswerError(None, None, cause)
 
 
-async def _abandon(task: asyncio.Task[Any]) -> None:
-    """Cancel the task several times, since a driver answers a cancel with another wait."""
+async def _abandon(task: asyncio.Task[Any], cancels: int) -> None:
+    """Cancel the task, and wait only a moment for its end."""
     task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
-    for _ in range(_CANCELS):
+    for _ in range(cancels):
         task.cancel()
         await asyncio.wait([task], timeout=_TICK_SECONDS / 2)
 

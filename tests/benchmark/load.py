@@ -1,8 +1,12 @@
-"""Two workers under load, and an expiry beside running turns: python tests/benchmark/load.py"""
+"""Two workers under load, an expiry beside running turns, and the migration of a large database.
+
+python tests/benchmark/load.py [busy] [expiry] [migration]
+"""
 
 import asyncio
 import os
 import random
+import secrets
 import sys
 import tempfile
 import threading
@@ -19,19 +23,24 @@ sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the 
 sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 
 import httpx
+import sqlalchemy as sql
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.teams import RoundRobinGroupChat
 from loopback import ModelServer, completion
+from released import contents, install, plain_engine
 from run import sentences, table
 from service import workers
 from tool_server import note
 from workers import POSTGRES, execute, new_postgres, until
 
-from recipes.database import db_session, open_database
+from recipes._database.chats import hash_of
+from recipes._database.tables import RECORDS, SESSIONS
+from recipes.database import db_expire, db_list, db_read, db_session, open_database
 from state_persistence import StandIn, build_agent, choose_model, snapshot
 
 model = cache(choose_model)
+LONG_CHAT = secrets.token_urlsafe(32)
 
 
 async def wait(name: str) -> str:
@@ -59,7 +68,7 @@ def call_the_named_tool(request):
 async def long_chat(url):
     """With no record of its public messages, so each GET reads the state."""
     engine = await open_database(url)
-    async with db_session(lambda: build(lambda: StandIn([])), engine, "long") as team:
+    async with db_session(lambda: build(lambda: StandIn([])), engine, LONG_CHAT) as team:
         texts = sentences(10_000, random.Random(0))
         await team.run(task=[TextMessage(source="user", content=text) for text in texts])
     await engine.dispose()
@@ -82,7 +91,7 @@ def turns(worker, tool, count):
 
 LOADS = {
     "100 `GET`s of an old chat of 10,000 messages": lambda _: (
-        [("GET", "/sessions/long", None)] * 100
+        [("GET", f"/sessions/{LONG_CHAT}", None)] * 100
     ),
     "300 small turns": lambda worker: turns(worker, "nothing", 300),
     "18 synchronous tools of 20 s": lambda worker: turns(worker, "block", 18),
@@ -110,9 +119,6 @@ def under_load(url, server, load, watched=5):
 
 async def expiry(url, database, chats=100_000, runners=4):
     """All chats are idle. Meanwhile, turns start on chats that are picked at random."""
-    from recipes._database.chats import hash_of
-    from recipes._database.tables import CHATS, RECORDS, SESSIONS
-    from recipes.database import db_expire, db_read
 
     def demo():
         return build_agent(StandIn([]))
@@ -121,8 +127,7 @@ async def expiry(url, database, chats=100_000, runners=4):
     await (first := demo()).run(task="Hi.")
     state, keys = await snapshot(first), [{"id_hash": hash_of(str(n))} for n in range(chats)]
     async with engine.begin() as connection:
-        await connection.execute(SESSIONS.insert().values(revision=0, state=state), keys)
-        await connection.execute(CHATS.insert().values(revision=0, used=0), keys)
+        await connection.execute(SESSIONS.insert().values(revision=0, used=0, state=state), keys)
         record = {"revision": 0, "state_size": len(state), "messages": b"[]"}
         await connection.execute(RECORDS.insert().values(record), keys)
 
@@ -143,6 +148,41 @@ async def expiry(url, database, chats=100_000, runners=4):
     await engine.dispose(), await other.dispose()
     figures = [f"{median(times):.2f}", f"{max(times):.2f}", f"{lost} of {len(used)}"]
     return [f"{expiring.result():,}", f"{spent:.0f}", *figures]
+
+
+async def migration(database, chats=100_000):
+    """Each chat is a copy of the released fixture's. Its user has 100, and in one a call waits."""
+    url, ids = install("chats", database), [str(n) for n in range(chats)]
+    users = {id: f"user {int(id) // 100}" for id in ids}
+    fixture, tables = contents(database), sql.MetaData()
+    with plain_engine(database).begin() as connection:
+        tables.reflect(connection)
+        for name, rows in fixture.items():
+            if name not in ("agent_holds", "agent_stops"):
+                some = ids[::100] if name == "agent_unfinished_turns" else ids
+                names = [
+                    {"id_hash": hash_of([users[id], id]), "owner": users[id], "id": id}
+                    for id in some
+                ]
+                connection.execute(
+                    tables.tables[name].insert(), [r | n for n in names for r in rows]
+                )
+
+    start = time.perf_counter()
+    execute(database, "CREATE TABLE plain_copy AS SELECT * FROM agent_sessions")
+    copying = time.perf_counter() - start
+    execute(database, "DROP TABLE plain_copy")
+    start = time.perf_counter()
+    engine = await open_database(url)
+    spent = time.perf_counter() - start
+
+    counts = "SELECT count(*), count(owner), count(pending) FROM agent_sessions"
+    assert execute(database, counts) == [(chats + 1, chats + 1, len(ids[::100]) + 1)]
+    assert execute(database, "SELECT count(*) FROM agent_public_messages") == [(2 * chats + 2,)]
+    assert sorted(await db_list(engine, "user 0")) == sorted(ids[:100])
+    assert await db_read(engine, "0", user="user 0") == fixture["agent_sessions"][0]["state"]
+    await engine.dispose()
+    return [f"{chats:,}", f"{spent:.1f}", f"{spent / copying:.0f}"]
 
 
 def databases():
@@ -169,9 +209,22 @@ def expiry_rows(**options):
         yield [name, *asyncio.run(expiry(url or "sqlite:///sessions.db", url, **options))]
 
 
+def migration_rows(**options):
+    for name, url in databases():
+        yield [name, *asyncio.run(migration(url, **options))]
+
+
+TABLES = {
+    "busy": (["Load", "Seconds", "Tool runs for keys", "Answered with 200"], load_rows),
+    "expiry": (
+        ["`db_expire`", "Deleted", "Seconds", "A turn, s", "The slowest, s", "Turns lost"],
+        expiry_rows,
+    ),
+    "migration": (["Migration", "Chats", "Seconds", "Times a copy of the states"], migration_rows),
+}
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
         os.chdir(folder)
-        table(["Load", "Seconds", "Tool runs for keys", "Answered with 200"], list(load_rows()))
-        head = ["`db_expire`", "Deleted", "Seconds", "A turn, s", "The slowest, s", "Turns lost"]
-        table(head, list(expiry_rows()))
+        for head, rows in [TABLES[name] for name in sys.argv[1:] or TABLES]:
+            table(head, list(rows()))

@@ -43,3 +43,9 @@ async def test_the_benchmark_of_the_history_runs_for_an_agent_and_a_team(capsys)
     history = pytest.importorskip("history", reason='install ".[web]"')
     await history.main(turns=2)
     assert "| A team of three, SQLite |" in capsys.readouterr().out
+
+
+def test_the_benchmarks_of_an_expiry_and_a_migration_run():
+    load = pytest.importorskip("load", reason='install ".[web]"')
+    assert all(row[-1].startswith("0 of") for row in load.expiry_rows(chats=200))
+    assert all(row[1] == "200" for row in load.migration_rows(chats=200))

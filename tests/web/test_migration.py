@@ -183,6 +183,19 @@ async def test_a_migration_and_the_wait_for_it_have_no_time_limit(database, monk
     assert execute(database, "SELECT owner FROM agent_sessions") == [("ann",)]
 
 
+async def test_a_locked_sqlite_is_awaited_only_while_its_file_changes(monkeypatch):
+    monkeypatch.setattr(waits, "LONG_SECONDS", 1)
+    url = install("chats", "")
+    with plain_engine("").begin() as rival:
+        rival.exec_driver_sql("BEGIN EXCLUSIVE")
+        opening = asyncio.create_task(migrate(url))
+        for _ in range(20):
+            os.utime("sessions.db")
+            assert not (await asyncio.wait([opening], timeout=0.1))[0]
+        with pytest.raises(sql.exc.OperationalError):
+            await asyncio.wait_for(opening, 30)
+
+
 @pytest.mark.parametrize("begin", [None, "BEGIN", "BEGIN IMMEDIATE"])
 async def test_a_migration_that_fails_on_anyones_sqlite_engine_is_undone(begin):
     install("chats", "")
