@@ -73,7 +73,7 @@ def upsert(engine: AsyncEngine, table: sql.Table, id_hash: str, **values: Any) -
     return row.on_conflict_do_update(index_elements=["id_hash"], set_=changes)
 
 
-class _Now(sql.ColumnElement[float]):
+class _Now(sql.FunctionElement[float]):
     type = sql.Double()
     inherit_cache = True
 

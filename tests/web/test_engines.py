@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from support import FakeModel, agent, talked
 from workers import POSTGRES, execute, until
 
-from recipes.database import db_session, open_database
+from recipes.database import db_read, db_session, open_database
 from state_persistence import StateError
 
 # ruff: noqa: F811
@@ -166,6 +166,17 @@ async def test_the_tables_are_looked_for_only_once(engines):
         listen(lambda *arguments: statements.append(arguments[2]))
         await say(client, chat, **{"Idempotency-Key": "k"})
     assert statements and not [s for s in statements if "PRAGMA" in s or "pg_catalog" in s]
+
+
+async def test_a_statement_with_the_databases_clock_is_compiled_only_once(engines):
+    def note(connection, cursor, statement, values, context, many):
+        is_cached.append(context.cache_hit == connection.dialect.CACHE_HIT)
+
+    is_cached = []
+    await db_read(engines[0], "chat")
+    sql.event.listen(engines[0].sync_engine, "before_cursor_execute", note)
+    await db_read(engines[0], "another")
+    assert is_cached == [True]
 
 
 async def test_pool_size_limits_the_connections(database):

@@ -12,7 +12,7 @@ from desk import Desk
 from serving import listed, new, say, serving
 from shop import IMPATIENT, clerk, refunds
 from support import agent, posix_only, talked
-from workers import execute
+from workers import execute, until
 
 from recipes._database import keeper
 from recipes.database import db_delete, db_session
@@ -84,9 +84,11 @@ async def test_a_stop_holds_from_when_it_is_stored_though_the_worker_has_not_hea
     async with serving(desk.clerk, engines[0]) as client:
         turn = await started(say(client, chat := await new(client), "mail:A1"), desk.is_asked)
         stop = asyncio.create_task(client.post(f"{chat}/stop"))
-        while not execute(database, "SELECT * FROM agent_holds WHERE is_stopped"):
-            await asyncio.sleep(0.01)
-        desk.answers.set()
+        try:
+            stopped = "SELECT * FROM agent_holds WHERE is_stopped"
+            await asyncio.to_thread(until, lambda: execute(database, stopped))
+        finally:
+            desk.answers.set()
         assert (await turn).json() == {"detail": "The turn was stopped."}
         assert (await stop).status_code == 204 and desk.ran == await listed(client, chat) == []
 
