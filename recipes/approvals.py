@@ -39,7 +39,12 @@ async def run(
     cancellation_token: CancellationToken | None = None,
     **options: Any,
 ) -> TaskResult:
-    """target.run(), which can pause and stop. With no task, it goes on with an unfinished turn."""
+    """Run the agent or team as target.run() does, but let it pause and stop.
+
+    With no task, go on with an unfinished turn. The result's stop_reason is WAITING if a call waits
+    for approval. Raise StateError for a guard that would not work, and for a new task during an
+    unfinished turn. After a cancel, nothing more starts.
+    """
 
     async def ignore(item: object) -> None:
         pass
@@ -59,7 +64,10 @@ async def run_stream(
     cancellation_token: CancellationToken | None = None,
     **options: Any,
 ) -> AsyncGenerator[BaseAgentEvent | BaseChatMessage | TaskResult, None]:
-    """The same for target.run_stream(). To close the stream early stops the run."""
+    """Yield what target.run_stream() would, with the arguments and errors of run().
+
+    To close the stream early stops the run.
+    """
     items: asyncio.Queue[Any] = asyncio.Queue()
 
     async def hand_over(item: object) -> None:
@@ -81,12 +89,12 @@ async def run_stream(
 
 
 def pending(target: ChatAgent | Team) -> list[Pending]:
-    """The calls that wait for a decision."""
+    """Return the calls that wait for a decision."""
     return pending_calls(target)
 
 
 def approve(target: ChatAgent | Team, id: str) -> None:
-    """Let the call run, at the next run(target)."""
+    """Let the call run, at the next run(target). Raise StateError if this id does not wait."""
     waiting_call(target, id).approve()
 
 
@@ -100,7 +108,7 @@ def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
 
 
 def is_unfinished(target: ChatAgent | Team) -> bool:
-    """Whether a turn has paused or was cut short. Then the target takes no new task."""
+    """Return whether a turn has paused or was cut short. Then the target takes no new task."""
     return bool(unfinished_agents(target))
 
 

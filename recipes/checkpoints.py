@@ -52,7 +52,11 @@ async def checkpointed(
     keep: int | None = None,
     allow_changes: bool = False,
 ) -> AsyncIterator[AnyTarget]:
-    """Yield build() at the newest checkpoint, or `at`. Add one if the block raises no error."""
+    """Yield build() at the newest checkpoint, and add one if the block raises no error.
+
+    `at` is another checkpoint to start from, for an undo or a fork. `keep` is how many checkpoints
+    stay. `allow_changes` and the errors are as in session().
+    """
     folder = _checked(folder, keep)
     unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
 
@@ -77,7 +81,7 @@ async def checkpointed(
 
 
 def history(folder: str | Path) -> list[Path]:
-    """The folder's checkpoints, in order of writing. A folder that does not exist has none."""
+    """Return the folder's checkpoints, oldest first. A folder that does not exist has none."""
     try:
         names = os.listdir(Path(folder))  # Path.glob() would take an error for an empty folder.
     except FileNotFoundError:
@@ -95,7 +99,11 @@ async def run_turns(
     allow_changes: bool = False,
     cancellation_token: CancellationToken | None = None,
 ) -> AsyncGenerator[TaskResult, None]:
-    """Run a team that has max_turns=1 until it ends, with a checkpoint after each turn."""
+    """Run a team that has max_turns=1, and yield each turn's result once it is a checkpoint.
+
+    With no task, go on with the folder's run. It ends by itself, or after `limit` turns. The other
+    arguments are as in checkpointed(). Raise StateError for a team that cannot run in this way.
+    """
     folder = _checked(folder, keep)
     if limit < 1:
         raise ValueError("limit must be at least 1")
@@ -103,7 +111,7 @@ async def run_turns(
         raise StateError(f"{folder} holds no run to continue. Pass a task to start one.")
 
     async def take_turn(task: _Task, is_first: bool) -> tuple[TaskResult | None, bool]:
-        """The turn's result, if the run had one left, and whether the run has now ended."""
+        """Return the turn's result, if the run had one left, and whether the run has ended."""
         async with _lock(folder):
             source = _newest(folder)
             # A new team for each turn, since another process may have taken the last one.
@@ -207,7 +215,7 @@ def _is_the_end(team: Team, result: TaskResult) -> bool:
 
 
 def _waits_for_the_user(team: Team, result: TaskResult) -> bool:
-    """A swarm cannot go on after a handoff to an outsider, even with no HandoffTermination."""
+    """Return whether a swarm has handed off to an outsider. It cannot go on after that."""
     last = result.messages[-1] if result.messages else None
     if not (isinstance(team, Swarm) and isinstance(last, HandoffMessage)):
         return False

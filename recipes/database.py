@@ -102,7 +102,10 @@ async def db_list(engine: AsyncEngine, user: str) -> list[str]:
 
 
 async def db_expire(engine: AsyncEngine, idle: timedelta) -> int:
-    """Delete the chats that have had no turn for longer than `idle`, and return their number."""
+    """Delete the chats that have had no turn for longer than `idle`, and return their number.
+
+    Raise ValueError unless `idle` is more than zero.
+    """
     if not isinstance(idle, timedelta):
         raise TypeError(f"idle must be a timedelta, not a {type(idle).__name__}")
     if idle <= timedelta(0):

@@ -77,7 +77,7 @@ class RecentTurns(ChatCompletionContext):
         return shown
 
     def _first_that_fits(self, starts: list[int]) -> int:
-        """Older turns leave first, and then the older input of the turn in progress."""
+        """Return where the window starts. Older turns leave first, and then older input."""
         recent, limit = starts[-self._turns :], self._max_characters
         if limit is None:
             return recent[0]
@@ -121,7 +121,7 @@ class RecentTurns(ChatCompletionContext):
         return state
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
-        """The state of AutoGen's own contexts, which has no summary, loads too."""
+        """Load the messages and the summary. A state of AutoGen's own contexts loads too."""
         summary = _Summary.model_validate(state["summary"]) if state.get("summary") else None
         if summary and summary.covers > len(state["messages"]):
             raise ValueError("the summary covers more messages than there are")
@@ -143,7 +143,7 @@ def _turn_starts(messages: list[LLMMessage]) -> list[int]:
 
 
 def _goes_on(following: LLMMessage, replier: str | None, after_result: bool) -> bool:
-    """Whether the message belongs with the reply or the tool result before it."""
+    """Return whether the message belongs with the reply or the tool result before it."""
     if isinstance(following, AssistantMessage):
         return after_result and following.source == replier
     if isinstance(following, UserMessage):
@@ -153,7 +153,7 @@ def _goes_on(following: LLMMessage, replier: str | None, after_result: bool) -> 
 
 
 def _inputs(messages: list[LLMMessage], start: int, end: int) -> list[int]:
-    """Where each input ends. A handoff's calls come before its own message."""
+    """Return where each input ends. A handoff's calls come before its own message."""
     return [index for index in range(start, end) if isinstance(messages[index], UserMessage)]
 
 
@@ -167,12 +167,12 @@ def _length(message: LLMMessage) -> int:
 
 
 def _without_memory(messages: list[LLMMessage]) -> list[LLMMessage]:
-    """A memory adds its text to the context on each turn, as a system message."""
+    """Leave out the system messages, which a memory adds to the context on each turn."""
     return [message for message in messages if not isinstance(message, SystemMessage)]
 
 
 def _with_newest_memory(turn: list[LLMMessage]) -> list[LLMMessage]:
-    """A turn that failed and was tried again has the memory's text once for each try."""
+    """Keep only the memory's last text. A turn that was tried again has one for each try."""
     newest = 0
     for index, (last, following) in enumerate(pairwise(turn), 1):
         if isinstance(following, SystemMessage) and not isinstance(last, SystemMessage):
@@ -181,7 +181,7 @@ def _with_newest_memory(turn: list[LLMMessage]) -> list[LLMMessage]:
 
 
 def _pieces(messages: list[LLMMessage], limit: int) -> list[str]:
-    """As text, so that the summarizer needs to know neither tools nor images."""
+    """Split the messages into texts, so that the summarizer needs neither tools nor images."""
     wrapper = textwrap.TextWrapper(limit, expand_tabs=False, replace_whitespace=False)
     lines = []
     for message in _without_memory(messages):

@@ -47,7 +47,10 @@ CREATE INDEX IF NOT EXISTS message_log_by_conversation ON message_log (conversat
 async def record(
     stream: AsyncIterable[_Item], db: str | Path, conversation: str
 ) -> AsyncGenerator[_Item, None]:
-    """Pass a run_stream() through, committing each message before it is yielded."""
+    """Yield each item of a run_stream(), and commit each message before it is yielded.
+
+    `db` is the SQLite file, which is made if it is missing. `conversation` names the chat in it.
+    """
     path = Path(db).absolute()
     async for item in stream:
         if isinstance(item, BaseMessage) and not isinstance(item, ModelClientStreamingChunkEvent):
@@ -57,7 +60,7 @@ async def record(
 
 
 def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
-    """The conversation's messages in order, ready for replay(). A new conversation has none."""
+    """Return the conversation's messages in order, for replay(). A new one has none."""
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
     if not disk.exists(db):
         return []
@@ -132,7 +135,7 @@ def _close_all() -> None:
 
 
 def _before_fork() -> None:
-    """A child that inherits a connection believes that it holds the locks, and loses its rows."""
+    """Close each connection. A child would believe that it holds the locks, and lose rows."""
     _LOCK.acquire()
     _close_all()
 

@@ -23,7 +23,7 @@ from state_persistence import StandIn, choose_model, run_program, session
 
 
 async def group_chat(model: ChatCompletionClient, path: Path) -> None:
-    """Two of three agents speak. A new team goes on with the third."""
+    """Let two of three agents speak, and a new team go on with the third."""
 
     def build() -> RoundRobinGroupChat:
         prompt = "You are the {} in a small team. Be brief."
@@ -45,7 +45,7 @@ async def group_chat(model: ChatCompletionClient, path: Path) -> None:
 
 
 async def handoff(model: ChatCompletionClient, path: Path) -> None:
-    """A swarm asks the user a question. The answer can come days later, to another process."""
+    """Let a swarm ask the user a question, and a new swarm take the answer."""
 
     def build() -> Swarm:
         prompt = "You take orders. If you lack a detail, ask for it and transfer to the user."

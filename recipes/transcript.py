@@ -115,7 +115,7 @@ def _history(state: _Json, name: str) -> list[_Json]:
 
 
 def _as_heard(dump: _Json) -> _Json:
-    """What an agent adds to its context when it reads the message."""
+    """Return what an agent adds to its context when it reads the message."""
     kind, content = dump["type"], dump.get("content")
     is_known = kind in message_classes_of(_FACTORY)
     if not is_known and not kind.startswith("StructuredMessage"):
@@ -130,7 +130,7 @@ def _doubt(cause: str) -> None:
 
 
 def _rows(message: _Json) -> list[_Json]:
-    """The message as AutoGen's OpenAI client sends it."""
+    """Return the message as AutoGen's OpenAI client sends it."""
     match message["type"], message["content"]:
         case "SystemMessage", str(text):
             return [{"role": "system", "content": text}]

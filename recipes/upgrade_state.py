@@ -59,7 +59,7 @@ def _upgrade(state: dict[str, Any]) -> None:
 
 
 def _rename_members(team: dict[str, Any]) -> None:
-    """Before 0.4.9 the keys were name/team_id, and every manager had the same name."""
+    """Key each member by its name. Before 0.4.9, the keys were name/team_id."""
     team.pop("team_id", None)
     members = {}
     for key, member in team["agent_states"].items():
@@ -72,7 +72,7 @@ def _rename_members(team: dict[str, Any]) -> None:
 
 
 def _upgrade_graph(manager: dict[str, Any]) -> None:
-    """A GraphFlow once kept one value for each node. It now has one for each group of edges."""
+    """Give a GraphFlow one value for each group of edges, in place of one for each node."""
     if "active_nodes" in manager:
         raise StateError("a GraphFlow state from before 0.6 does not say which node runs next.")
     for table in (manager.get("remaining", {}), manager.get("enqueued_any", {})):
@@ -86,7 +86,7 @@ def _complete(dumps: list[dict[str, Any]]) -> None:
 
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
-    """A buffer holds the thread's last messages, so match its summaries from the end."""
+    """Complete a buffer's summaries from the thread, whose last messages it holds."""
     buffer[:] = map(with_text_metadata, buffer)  # As in the thread, or they would not match.
     earlier = reversed(thread)
     for message in reversed(buffer):
@@ -96,7 +96,7 @@ def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) 
 
 
 def _unwrap(document: Any) -> tuple[Any, str]:
-    """The state that an app stored within the document, and where it was. Else the document.
+    """Return the state that an app stored within the document, and where. Else the document.
 
     upgrade() does not do this, since a custom agent's state can look like an envelope.
     """

@@ -113,7 +113,7 @@ class PausingAgent(CanPause, AssistantAgent):
     # ---- The tool loop ----
 
     async def _process_model_result(self, **arguments: Any) -> _Items:  # type: ignore[override]
-        """AutoGen's loop. Each time it is about to call tools, this gets their results first."""
+        """Run AutoGen's loop. Each time it is about to call tools, get their results first."""
         assert self.current_run
         run, events = self.current_run, arguments["inner_messages"]
         iteration = self.step.iteration if self.step else 0
@@ -142,7 +142,7 @@ class PausingAgent(CanPause, AssistantAgent):
         return tool_call, next(self._results)
 
     async def _reflect_on_tool_use_flow(self, **arguments: Any) -> _Items:  # type: ignore[override]
-        """AutoGen's reflection. After a pause, Anthropic's client has forgotten its last tools."""
+        """Reflect as AutoGen does. After a pause, Anthropic's client lacks its last tools."""
         schemas = [each for bench in self._workbench for each in await schemas_of(bench)]
         remind_of_tools(self._model_client, [*schemas, *handoff_schemas_of(self)])
         async for item in super()._reflect_on_tool_use_flow(**arguments):
@@ -225,7 +225,7 @@ class PausingAgent(CanPause, AssistantAgent):
 
 
 def _new_step(events: list[Any], iteration: int, run: Run) -> Step:
-    """`events` ends with the calls. The model's thought, if it had one, is just before them."""
+    """Return the step for the calls at the end of `events`, with the thought just before them."""
     has_thought = len(events) > 1 and isinstance(events[-2], ThoughtEvent)
     return Step(
         calls=[Call(request=request) for request in events[-1].content],
@@ -249,7 +249,7 @@ def _must_ask(rule: _Rule, arguments: str) -> bool:
 
 
 async def _save_as_started(step: Step, calls: list[Call], run: Run) -> bool:
-    """If the save fails, no tool may start, and the calls are as they were."""
+    """Save the guarded calls as started. If that fails, put them back and return False."""
     before = [call.model_copy() for call in step.calls]
     for call in calls:
         if call.tool_hash:
@@ -261,7 +261,7 @@ async def _save_as_started(step: Step, calls: list[Call], run: Run) -> bool:
 
 
 async def _raise_for_failures(tasks: Collection[asyncio.Task[None]]) -> None:
-    """A tool's own error is a result. These are others, such as a workbench that cannot list."""
+    """Raise an error that is no tool's own, such as that of a workbench that cannot list."""
     for task in tasks:
         if task.cancelled():
             raise RuntimeError("a tool call was cancelled from within")

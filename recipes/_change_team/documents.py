@@ -15,7 +15,7 @@ def read_document(data: bytes) -> Json:
 
 
 def saved_names(document: Json) -> list[str]:
-    """A team's participants, or a lone agent's own name."""
+    """Return a team's participants, or a lone agent's own name."""
     setup = document[METADATA_FIELD]["setup"][0]
     return list(setup["participants"]) if "agent_states" in document else [setup["name"]]
 

@@ -62,7 +62,7 @@ def leavers_with_data(document: Json, team: Team, new: list[str]) -> list[Place]
 
 
 def _drop_turns(states: Json, manager: Json, left: list[str]) -> list[str]:
-    """An unfinished turn leaves with its agent, and the run that it was part of is over."""
+    """Drop the unfinished turns of those who left, end their run, and say so."""
     paused = [name for name in left if states[name]["agent_state"].get(UNFINISHED_FIELD)]
     if paused:
         manager["current_turn"] = 0
@@ -70,7 +70,7 @@ def _drop_turns(states: Json, manager: Json, left: list[str]) -> list[str]:
 
 
 async def _empty_snapshot(team: Team) -> Any:
-    """Without memories and tools' states, as a newcomer may share those with the others."""
+    """Return the team's snapshot without memories and tools' states, which it may share."""
 
     def without_extras(fields: Json) -> Json:
         fields.pop(EXTRAS_FIELD, None)
@@ -88,7 +88,7 @@ def _public(thread: list[Json], team: Any) -> list[Json]:
 
 
 def _next_speaker(manager: Json, names: list[str]) -> Any:
-    """None under a selector, which has not chosen yet. For a swarm, it can be the user."""
+    """Return who speaks next. A selector has not chosen yet, and a swarm can name the user."""
     if "next_speaker_index" in manager:
         return names[manager["next_speaker_index"]]
     if "current_speaker" in manager:

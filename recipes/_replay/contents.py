@@ -52,7 +52,7 @@ def said_by_a_user(source: str, content: object) -> Message:
 
 
 def text_of(content: object) -> str:
-    """The content of a reply or of a tool's result, which AutoGen keeps as one string."""
+    """Return the content of a reply or a tool's result, which AutoGen keeps as one string."""
     if content is None or isinstance(content, str):
         return content or ""
     parts = _parts(content)

@@ -96,7 +96,7 @@ class _Reader:
     # ---- Rows from message.dump() ----
 
     def _read_text(self, number: int, row: Fields) -> None:
-        """Most rows are of this kind, so they skip the factory."""
+        """Read a TextMessage without the factory, since most rows are of this kind."""
         row = with_text_metadata(row)
         message = _validate_text(row)
         text = Text(message.source, message.content, row)
@@ -162,7 +162,7 @@ class _Reader:
         self.caller, self.unanswered, self.answers = source, list(calls), None
 
     def _read_result(self, number: int, row: Fields) -> None:
-        """Each result has a row of its own, whose name is the tool's. AutoGen has one event."""
+        """Add one result's row to the one event in which AutoGen has all results of a reply."""
         call = answered_call(row, self.unanswered)
         if call is None:
             raise ValueError("its tool call is not logged")
@@ -177,7 +177,7 @@ class _Reader:
 
 
 def _unordered(value: Any) -> Any:
-    """The value with its lists sorted, because a set is dumped in any order."""
+    """Return the value with its lists sorted, because a set is dumped in any order."""
     if isinstance(value, Mapping):
         return {key: _unordered(value[key]) for key in sorted(value)}
     if isinstance(value, list):

@@ -43,7 +43,7 @@ def _join_last_reply(
 def _start_of_the_reply(
     numbers: list[int], rows: list[Fields], results: list[Fields], cast: Cast
 ) -> int:
-    """Of an agent's last rows, the earliest that one of the results answers."""
+    """Return the earliest of an agent's last rows that one of the results answers."""
     first = len(rows) - 1
     role, source = role_and_source(rows[-1], cast)
     if not (source in cast.agents or is_unnamed_reply(rows[-1], role, source, cast)):

@@ -34,7 +34,7 @@ def is_unnamed_reply(row: Fields, role: str, source: str, cast: Cast) -> bool:
 
 
 def speakers_of(table: list[Fields], cast: Cast) -> list[tuple[str, str]]:
-    """The role and the name of each row of text that has the role user or assistant."""
+    """Return the role and the name of each row of text that has the role user or assistant."""
     speakers = []  # A row of calls says nothing: its role is assistant from either side.
     for row in table:
         if row.get("role") and not (row.get("tool_calls") or row.get("function_call")):
@@ -53,7 +53,7 @@ def is_unnamed_autogen_0_2(table: list[Fields], speakers: list[tuple[str, str]])
 
 
 def namesakes_of(speakers: list[tuple[str, str]], cast: Cast, doubts: list[str]) -> set[str]:
-    """The agents whose name, on a row with the role user, stands for a user of the same name."""
+    """Return the agents whose name, on a row with the role user, stands for a user."""
     if cast.kind != "agent":
         return {name for role, name in speakers if role == "assistant" and name in cast.agents}
     [agent] = cast.names
@@ -61,7 +61,7 @@ def namesakes_of(speakers: list[tuple[str, str]], cast: Cast, doubts: list[str])
 
 
 def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: list[str]) -> bool:
-    """In AutoGen 0.2's history, the proxy has the role assistant and the agent the role user."""
+    """Return whether the agent has the role user and its proxy assistant, as in AutoGen 0.2."""
     assistants = {name for role, name in speakers if role == "assistant"}
     is_never_a_user = ("user", agent) not in speakers
     is_the_only_assistant = assistants == {agent}

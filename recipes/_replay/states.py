@@ -21,7 +21,7 @@ def context_within(state: Fields, name: str) -> Any:
 
 
 async def history_of(name: str, log: list[Row], doubts: list[str]) -> list[Fields]:
-    """What an AssistantAgent would have added to its model context as these rows went by."""
+    """Return what an AssistantAgent would have added to its context as these rows went by."""
     history = []
     previous = None  # The row before this one, if it was the agent's own.
     for row in log:
@@ -91,7 +91,7 @@ async def fill_team(
 
 
 def _whose_turn(log: list[Row], cast: Cast, agents: dict[str, AssistantAgent]) -> Fields:
-    """The manager's note of who speaks next."""
+    """Return the manager's note of who speaks next."""
     if cast.kind == "round robin":
         return {"next_speaker_index": cast.names.index(next_in_turn(log, cast.names))}
     if cast.kind == "selector":
@@ -101,7 +101,7 @@ def _whose_turn(log: list[Row], cast: Cast, agents: dict[str, AssistantAgent]) -
 
 
 def _swarms_speaker(log: list[Row], names: list[str], agents: dict[str, AssistantAgent]) -> str:
-    """The last speaker, or whom it handed off to. A handoff in the thread overrides this."""
+    """Return the last speaker, or whom it handed off to. A handoff in the thread overrides it."""
     last = last_spoken(log)
     if last is None:
         return names[0]

@@ -57,7 +57,7 @@ async def cast_of(target: Any) -> tuple[Cast, dict[str, AssistantAgent]]:
 async def doubts_about(
     target: Any, agents: dict[str, AssistantAgent], known: Collection[type]
 ) -> list[str]:
-    """What the target keeps that no log shows. The `known` classes keep nothing more."""
+    """Say what the target keeps that no log shows. The `known` classes keep nothing more."""
     doubts = []
     if has_selector_func(target):
         doubts.append("a log does not say which speakers the selector_func chose")
@@ -103,7 +103,7 @@ async def has_tool_state(agent: AssistantAgent) -> bool:
 
 
 def _parse_alone(row: Fields) -> chat.BaseChatMessage | chat.BaseAgentEvent:
-    """A lone agent has no list of structured types, and needs only the JSON that its model saw."""
+    """Read a dump for a lone agent. Of a structured message, it needs only the JSON."""
     if row["type"].startswith("StructuredMessage"):
         row = {**row, "type": "TextMessage", "content": to_json(row["content"]).decode()}
     return _FACTORY.create(row)

@@ -30,12 +30,12 @@ def assign_turns(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
 
 
 def last_spoken(log: list[Row]) -> Row | None:
-    """The last row that is part of a participant's turn."""
+    """Return the last row that is part of a participant's turn."""
     return next((row for row in reversed(log) if row.speaker), None)
 
 
 def next_in_turn(log: list[Row], names: list[str]) -> str:
-    """Who speaks next in a round robin. A turn that was cut short is taken again."""
+    """Return who speaks next in a round robin. A turn that was cut short is taken again."""
     last = last_spoken(log)
     if last is None:
         return names[0]
@@ -49,7 +49,7 @@ def next_in_turn(log: list[Row], names: list[str]) -> str:
 
 
 def _name_speakers(log: list[Row], cast: Cast, doubts: list[str]) -> None:
-    """An agent's rows are its turns. A UserProxyAgent's are, unless they are tasks."""
+    """Mark an agent's rows as its turns, and a UserProxyAgent's unless they are tasks."""
     rows = [row for row in log if not row.in_tool]
     if not rows:
         return
@@ -78,7 +78,7 @@ def _is_request(row: Row) -> bool:
 
 
 def _may_end_in_an_answer(rows: list[Row], cast: Cast) -> bool:
-    """Whether the last row counts as a task, though a proxy of its name could have been asked."""
+    """Return whether the last row counts as a task, though a proxy could have been asked."""
     last = rows[-1]
     if len(rows) < 2 or last.speaker or last.message.source not in cast.names:
         return False
@@ -132,7 +132,7 @@ def _match_calls(log: list[Row], cast: Cast, doubts: list[str]) -> list[Row]:
 def _find_results(
     log: list[Row], start: int, calls: chat.ToolCallRequestEvent
 ) -> tuple[int, list[FunctionExecutionResult]] | None:
-    """The caller's next row, if that holds results of these calls."""
+    """Return the caller's next row, if that holds results of these calls."""
     ids = {call.id for call in calls.content}
     for index in range(start, len(log)):
         event = log[index].message
@@ -197,7 +197,7 @@ class _ToolStream:
         self.asked = False  # An inner proxy waits for the person.
 
     def takes(self, row: Row) -> bool:
-        """Whether the next row of the log is the tools'. Call it once for each row, in order."""
+        """Return whether the next row is the tools'. Call it once for each row, in order."""
         message = row.message
         if isinstance(message, Text) and message.source == "user" and message.content in self.tasks:
             self.tasks.remove(message.content)
@@ -227,7 +227,7 @@ class _ToolStream:
         return source in self.calling or not isinstance(message, chat.ToolCallExecutionEvent)
 
     def doubts(self) -> list[str]:
-        """Why the end of an interrupted stream may have been misjudged."""
+        """Say why the end of an interrupted stream may have been misjudged."""
         causes = [f"the tool {name} is gone" for name in self.gone]
         causes += [f"the name {name} is also used within the tool" for name in self.shared]
         cut = f"the log was cut within a tool of {self.caller}"
