@@ -147,6 +147,8 @@ def test_the_recipes_work_within_a_users_package_under_any_name():
     names = list(modules(RECIPES))
     if not find_spec("fastapi"):  # These need an extra.
         names = [name for name in names if not re.search("web|database|chat", name)]
+    elif not find_spec("streamlit"):
+        names.remove("chat_app")
     imports = "; ".join(f"import app.memory.{name}" for name in names)
     done = run_alone("-c", imports)
     assert done.stderr == ""
