@@ -25,7 +25,7 @@ from state_persistence import save
 
 PAGES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
 # The examples of the other pages need the web extra, so tests/web/test_service_docs.py runs them.
-ELSEWHERE = "chats|database|web_service|streaming|tool_servers"
+ELSEWHERE = "chainlit|chats|database|web_service|streaming|tool_servers"
 MANUAL = blocks(*(page for page in PAGES if not re.search(ELSEWHERE, page)))
 [MOVING] = [block for block in MANUAL if "agent_framework" in block]
 
@@ -57,7 +57,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
         links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8"))
         for name, anchor in links:
             target = (ROOT / page).parent / name if name else ROOT / page
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            text = target.read_text("utf-8", errors="replace")  # It may be an image.
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in ["", *anchors], (page, name)
 
