@@ -20,7 +20,6 @@ from ._chats.running import Event as Event
 from ._chats.running import RunningTurns
 from ._chats.service import Build, Service
 from ._chats.service import View as View
-from ._chats.stops import stop_turn
 from ._database.chats import Chat, check_user, summaries_of
 from ._database.chats import ChatSummary as ChatSummary
 from ._database.migrations import prepare_tables
@@ -105,7 +104,7 @@ class Chats:
         """End the chat's turn that is running or unfinished, on whichever worker it runs."""
         chat = await self._chat(id, user)
         with as_chat_errors():
-            await stop_turn(self._service, chat)
+            await self._turns.stop(chat)
 
     async def list(
         self, user: str, *, limit: int = 50, offset: int = 0

@@ -23,7 +23,7 @@ from autogen_agentchat.teams._group_chat._events import (
 from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrator import (
     MagenticOneOrchestrator,
 )
-from autogen_core import CancellationToken, MessageContext
+from autogen_core import MessageContext
 
 from .teams import manager_of, seats_of
 
@@ -160,18 +160,24 @@ async def _unless_cancelled(
     return await handle(message, ctx)
 
 
-def works_for(task: asyncio.Task[Any], token: CancellationToken) -> bool:
-    """Return whether the task is a speaker or a tool of the run that has this token.
+def is_a_speaker_or_a_tool(task: asyncio.Task[Any]) -> bool:
+    """Return whether the task does the work of a run. AutoGen has no list of these tasks.
 
-    A message on its way is neither. If that were cancelled, only some participants would have it.
+    A message on its way does not count. After its cancel, only some participants would have it.
     """
     work: Any = task.get_coro()
     names = inspect.getcoroutinelocals(work)
-    if context := names.get("message_context"):
+    if "message_context" in names:
         has_begun = inspect.getcoroutinestate(work) != inspect.CORO_CREATED
-        is_at_work = has_begun and work.__name__ != "_process_publish"
-        return is_at_work and token is getattr(context, "cancellation_token", None)
-    return token is names.get("cancellation_token")
+        return has_begun and work.__name__ != "_process_publish"
+    return "cancellation_token" in names
+
+
+def token_of(task: asyncio.Task[Any]) -> object:
+    """Return the cancellation token of a speaker or a tool."""
+    names = inspect.getcoroutinelocals(task.get_coro())  # type: ignore[arg-type]
+    of_a_speaker = getattr(names.get("message_context"), "cancellation_token", None)
+    return of_a_speaker or names.get("cancellation_token")
 
 
 async def forget_the_run(team: BaseGroupChat) -> None:

@@ -7,7 +7,10 @@ from .api_keys import overlap
 _OPENS, _CLOSES = "<think>", "</think>"
 _BLOCK = rf"{_OPENS}.*?(?:{_CLOSES}|\Z)"
 _OPENING_BLOCKS = re.compile(rf"(?:\s*{_BLOCK})+\s*", re.DOTALL)
-_FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
+_FENCE = re.compile(
+    r"[ \t>]*(?:(?:[-*+]|[0-9]+[.)]) +)?(`{3,}(?=[^`]*$)|~{3,})"
+)  # Also within a list.
+_AFTER_A_WORD = re.compile(rf"\w {_CLOSES}\s*\Z")
 
 
 def without_reasoning(text: str) -> str:
@@ -20,10 +23,12 @@ def without_reasoning(text: str) -> str:
         return text[opening.end() :]
     if _CLOSES not in text:
         return text
-    lines, fence = text.splitlines(keepends=True), ""
+    lines, fence, has_an_opening = text.splitlines(keepends=True), "", False
     for number, line in enumerate(lines):
-        # As the last word of a reply, the tag ends a sentence that quotes it.
-        if not fence and line.rstrip().endswith(_CLOSES) and not line.endswith(f" {_CLOSES}"):
+        # As a word of a sentence, it is quoted if it ends the reply, or if <think> was named too.
+        has_an_opening |= _OPENS in line
+        is_quoted = _AFTER_A_WORD.search(line) and (has_an_opening or line.endswith(_CLOSES))
+        if not fence and line.rstrip().endswith(_CLOSES) and not is_quoted:
             return "".join(lines[number + 1 :]).lstrip()
         if (mark := _FENCE.match(line)) and mark[1].startswith(fence):
             fence = "" if fence else mark[1]

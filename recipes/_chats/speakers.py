@@ -45,7 +45,6 @@ from .models import WatchedModel, thoughts_are_words
 from .reasoning import ChunksWithoutReasoning, without_reasoning
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
-_SUB_AGENT = re.compile(r"^([\w-]+: )(?=\s*<think>)", re.MULTILINE)  # As an AgentTool names it.
 WITH_A_MODEL = (AssistantAgent, CodeExecutorAgent, SocietyOfMindAgent)
 
 
@@ -99,6 +98,12 @@ class Audience(ExitStack):
                     self.lone.answer(message)
 
     def watch_the_model_of(self, agent: Any) -> WatchedModel:
+        """Return what notes the agent's replies. A custom agent may be shared, so it has none."""
+        if not isinstance(agent, WITH_A_MODEL) or model_client_of(agent) is None:
+            return WatchedModel(None)
+        return self._watched(agent)
+
+    def _watched(self, agent: Any) -> WatchedModel:
         self.enter_context(using_model_client(agent, model := WatchedModel(model_client_of(agent))))
         return model
 
@@ -107,7 +112,7 @@ class Audience(ExitStack):
         self.emit("message", {**message, "cut_off": True} if is_cut_off else message)
 
     async def _listen_for_the_final_answer(self, team: MagenticOneGroupChat) -> None:
-        model = self.watch_the_model_of(await manager_of(team))
+        model = self._watched(await manager_of(team))
         await on_final_answer(team, lambda m: self.show(m.source, model.words, model.is_cut_off))
 
 
@@ -117,8 +122,7 @@ class _Speaker:
     def __init__(self, agent: Any, audience: Audience) -> None:
         self.agent, self.audience = agent, audience
         self.name = (inner := unwrapped(agent)).name
-        has_a_model = isinstance(inner, WITH_A_MODEL) and model_client_of(inner) is not None
-        self.model = audience.watch_the_model_of(inner) if has_a_model else WatchedModel(None)
+        self.model, *self.inner_models = map(audience.watch_the_model_of, everyone(inner))
         self.is_an_assistant = isinstance(inner, AssistantAgent)
         self.open_calls = len(unfinished_agents(agent))  # While there is one, sub-agents speak.
         self.chunks = ChunksWithoutReasoning()
@@ -148,9 +152,10 @@ class _Speaker:
         if self.is_an_assistant and (self.model.has_replied or self.audience.has_decided):
             beside = self.model.words
         words = words_of(message, self.agent, self.audience.agents, beside)
-        is_the_models = words == self.model.words or isinstance(message, chat.StructuredMessage)
+        is_a_summary = isinstance(message, chat.ToolCallSummaryMessage)  # Of a sub-agent, perhaps.
+        models = [self.model, *self.inner_models] if is_a_summary else [self.model]
         images = images_in(message.content) if isinstance(message, chat.MultiModalMessage) else []
-        self.audience.show(message.source, words, self.model.is_cut_off and is_the_models, images)
+        self.audience.show(message.source, words, any(each.is_cut_off for each in models), images)
 
     def _chunk(self, chunk: str) -> None:
         words = words_without_keys(self.held + self.chunks.take(chunk))
@@ -206,7 +211,7 @@ def words_of(
     if isinstance(agent, UserProxyAgent):
         return message.to_text()
     if isinstance(message, chat.ToolCallSummaryMessage):  # It can hold a sub-agent's reasoning.
-        return _summary_without_reasoning(message)
+        return _summary_without_reasoning(message, agent)
     if not isinstance(message, chat.HandoffMessage):
         return without_reasoning(message.to_text())
     if message.target in agents:
@@ -224,10 +229,12 @@ def words_of_a_thought(thought: str | None, agent: Any) -> str:
     return without_reasoning(thought) if thought and is_words else ""
 
 
-def _summary_without_reasoning(summary: chat.ToolCallSummaryMessage) -> str:
+def _summary_without_reasoning(summary: chat.ToolCallSummaryMessage, agent: Any) -> str:
+    """Clean each answer on its own. An AgentTool or a TeamTool puts a name before each."""
+    names = "|".join(re.escape(each.name) for each in everyone(agent))
     text = summary.content
     for result in summary.results:
-        pieces = _SUB_AGENT.split(result.content)
+        pieces = re.split(rf"((?:\A|\n\n)(?:{names}): )", result.content)
         text = text.replace(result.content, "".join(map(without_reasoning, pieces)))
     return text
 

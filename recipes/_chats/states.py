@@ -4,8 +4,8 @@ A state does not mark what was public. So this goes by names, and leaves out eac
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import (
@@ -17,6 +17,7 @@ from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import Image
 
 from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.classes import is_autogens
 from _state_persistence.autogen_internals.contexts import initial_messages_of
 from _state_persistence.autogen_internals.teams import (
     participants_of,
@@ -27,6 +28,7 @@ from _state_persistence.history import EMPTY_REPLY
 from _state_persistence.images import KeptImage
 from _state_persistence.targets import everyone
 
+from .._approvals.agent import PausingAgent
 from .._database.chats import Json
 from .api_keys import knowing_the_keys_of, words_without_keys
 from .messages import images_in, public_message
@@ -46,29 +48,49 @@ async def messages_in_the_state(target: ChatAgent | Team) -> list[Json]:
 class Follower:
     """Finds the public messages that a db_session block adds to a chat."""
 
-    def __init__(self, target: ChatAgent | Team, history: list[Any]) -> None:
+    def __init__(self, target: ChatAgent | Team, stored: "_Reading") -> None:
         self.target = target
-        self._stored = self._last_read = self._reading(history)
+        self._stored = self._last_read = stored
 
     @classmethod
     async def of(cls, target: ChatAgent | Team) -> "Follower":
-        return cls(target, await _history(target))
+        return cls(target, await _read(target))
 
     async def news(self) -> list[Json] | None:
         """Return the messages since the last save, or None if an earlier one has changed."""
-        dumps, public = self._last_read = self._reading(await _history(self.target))
-        stored_dumps, stored_public = self._stored
-        return public[len(stored_public) :] if dumps[: len(stored_dumps)] == stored_dumps else None
+        old, new = self._stored, await _read(self.target)
+        self._last_read = new
+        is_unchanged = new.dumps[: len(old.dumps)] == old.dumps and old.texts <= new.texts
+        return new.public[len(old.public) :] if is_unchanged else None
 
     def stored(self) -> None:
         """Note that the last news are in the record."""
         self._stored = self._last_read
 
-    def _reading(self, history: list[Any]) -> tuple[list[Any], list[Json]]:
-        with knowing_the_keys_of(self.target):
-            public = _public(self.target, history)
-        is_a_thread = isinstance(self.target, BaseGroupChat)
-        return [each.dump() for each in history] if is_a_thread else history, public
+
+class _Reading(NamedTuple):
+    public: list[Json]
+    dumps: list[Any]  # Of all messages, also the private ones.
+    texts: set[str]  # Of a custom agent's state, in which we cannot tell the messages.
+
+
+async def _read(target: ChatAgent | Team) -> _Reading:
+    history = await _history(target)
+    with knowing_the_keys_of(target):
+        public = _public(target, history)
+    if isinstance(target, BaseGroupChat):
+        return _Reading(public, [each.dump() for each in history], set())
+    if isinstance(agent := unwrapped(target), WITH_A_MODEL):
+        return _Reading(public, history, set())
+    return _Reading(public, [], set(_texts_in(await agent.save_state())))
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
 
 
 def _public(target: ChatAgent | Team, history: list[Any]) -> list[Json]:
@@ -148,6 +170,11 @@ def _of_a_lone_agent(agent: Any, history: list[dict[str, Any]]) -> _Said:
     def is_from(message: dict[str, Any], kind: str, source: str) -> bool:
         return (message.get("type"), message.get("source")) == (kind, source)
 
+    # A subclass with its own stream may have hidden a part of what its model wrote.
+    shows_its_replies = all(
+        is_autogens(method) or method is PausingAgent.on_messages_stream
+        for method in (type(agent).on_messages_stream, type(agent).run_stream)
+    )
     for message, following in zip(history, [*history[1:], {}], strict=False):
         content = message["content"]
         if is_from(message, "UserMessage", "user") and isinstance(content, str):
@@ -155,7 +182,7 @@ def _of_a_lone_agent(agent: Any, history: list[dict[str, Any]]) -> _Said:
         elif is_from(message, "UserMessage", "user"):
             images = [KeptImage(part["data"]) for part in content if isinstance(part, dict)]
             yield "user", _text_in(content), [*images]
-        elif not is_from(message, "AssistantMessage", agent.name):
+        elif not (shows_its_replies and is_from(message, "AssistantMessage", agent.name)):
             continue
         elif isinstance(content, list):
             if any(call["name"] in handoff_targets_of(agent) for call in content):

@@ -15,9 +15,8 @@ from .states import messages_in_the_state
 STOPPED = "The turn was stopped."
 
 
-async def stop_turn(service: Service, chat: Chat) -> None:
-    """End the turn that runs or is unfinished now, and never a later one."""
-    row = await found(chat)
+async def stop_turn(service: Service, chat: Chat, row: Row) -> None:
+    """End the turn that runs or is unfinished in this row, and never a later one."""
     ours = {row.holder, row.saved_by} - {None}
     if row.holder:
         await stop_holder(chat, row.holder)

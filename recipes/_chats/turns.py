@@ -1,9 +1,16 @@
 """A served turn: wait, load, run, save."""
 
 import asyncio
+from dataclasses import dataclass, field
 
-from autogen_agentchat import messages as chat
 from autogen_agentchat.base import TaskResult
+from autogen_agentchat.messages import (
+    BaseChatMessage,
+    HandoffMessage,
+    MultiModalMessage,
+    TextMessage,
+    ToolCallRequestEvent,
+)
 from autogen_agentchat.teams import Swarm
 from autogen_core import CancellationToken, Image
 from autogen_core.models import FunctionExecutionResult, UserMessage
@@ -34,6 +41,16 @@ from .states import messages_in_the_state
 from .stops import STOPPED, end_a_stopped_turn
 
 
+@dataclass
+class Ticket:
+    """A request that waits for its chat's turn, or has it."""
+
+    chat: Chat
+    request: Request
+    creates: bool  # Whether a chat that does not exist is first stored empty.
+    stop: CancellationToken = field(default_factory=CancellationToken)
+
+
 async def known_answer(service: Service, chat: Chat, request: Request) -> Json | None:
     """Answer or refuse what needs no wait. Return None if answer() has to decide."""
     row = await found(chat, key=request.key)
@@ -46,13 +63,13 @@ async def known_answer(service: Service, chat: Chat, request: Request) -> Json |
     return known
 
 
-async def answer(service: Service, chat: Chat, request: Request, emit: Emit, creates: bool) -> Json:
-    """Wait for the chat's turn, and take it. With `creates`, a new chat is first stored empty."""
-    stop = CancellationToken()
+async def answer(service: Service, ticket: Ticket, emit: Emit) -> Json:
+    """Wait for the chat's turn, and take it."""
+    chat, request, stop = ticket.chat, ticket.request, ticket.stop
     try:
         async with holding(chat, stop.cancel) as hold:
             row = await read_row(chat, with_state=True, key=request.key)
-            if row is None and creates:
+            if row is None and ticket.creates:
                 async with service.empty_state(chat) as empty:
                     await Writer(chat, None, hold).save(empty, None, Served(), is_last=False)
             row = row or await found(chat, with_state=True)
@@ -128,7 +145,7 @@ class _Turn:
             saves = await read_record(self.writer.chat, row.revision) or []
             self.writer.note_title([message for save in saves for message in save.messages])
 
-    async def _begin(self) -> chat.BaseChatMessage | None:
+    async def _begin(self) -> BaseChatMessage | None:
         """Apply the request to the target, and return the task, if it is a message."""
         target, request = self.target, self.request
         request.check_fits(pending_if_unfinished(target) or [])
@@ -151,7 +168,7 @@ class _Turn:
 
     # ---- The run ----
 
-    async def _run(self, task: chat.BaseChatMessage | None, stop: CancellationToken) -> None:
+    async def _run(self, task: BaseChatMessage | None, stop: CancellationToken) -> None:
         try:
             result = await until_cancelled(self._watch_a_run(task), stop)
             _check_has_an_outcome(result, goes_on=task is None, has_words=bool(self.reply))
@@ -172,7 +189,7 @@ class _Turn:
             return "The turn is stored as unfinished. The next message abandons it."
         return "The turn is stored as unfinished. To go on, send the same request with its key."
 
-    async def _watch_a_run(self, task: chat.BaseChatMessage | None) -> TaskResult:
+    async def _watch_a_run(self, task: BaseChatMessage | None) -> TaskResult:
         with Audience(self.target, self._show, bool(self.request.decisions)) as audience:
             await audience.listen()
             result = await take_turn(
@@ -209,21 +226,21 @@ class _Turn:
         self.unsaved = []
 
 
-async def _task(target: Target, text: str, images: list[Image]) -> chat.BaseChatMessage:
+async def _task(target: Target, text: str, images: list[Image]) -> BaseChatMessage:
     """Return the person's message. A swarm that has handed off to them needs a handoff back."""
     if isinstance(target, Swarm):
         thread = reversed(await thread_of(target))
-        last = next((each for each in thread if isinstance(each, chat.HandoffMessage)), None)
+        last = next((each for each in thread if isinstance(each, HandoffMessage)), None)
         if last and last.target not in participant_names_of(target):
             photos = [UserMessage(source="user", content=[*images])] if images else []
-            return chat.HandoffMessage(
+            return HandoffMessage(
                 source="user", target=last.source, content=text, context=[*photos]
             )
     if images:  # Providers reject an empty part of text.
-        return chat.MultiModalMessage(
+        return MultiModalMessage(
             source="user", content=[text, *images] if text.strip() else [*images]
         )
-    return chat.TextMessage(source="user", content=text)
+    return TextMessage(source="user", content=text)
 
 
 def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
@@ -235,6 +252,6 @@ def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
 
 def _check_has_an_outcome(result: TaskResult, goes_on: bool, has_words: bool) -> None:
     """Fail the turn for an empty reply, but only if there is nothing else to lose."""
-    ran_a_tool = any(isinstance(each, chat.ToolCallRequestEvent) for each in result.messages)
+    ran_a_tool = any(isinstance(each, ToolCallRequestEvent) for each in result.messages)
     if result.messages and not (goes_on or has_words or ran_a_tool):
         check_reply(result.messages)

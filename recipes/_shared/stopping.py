@@ -1,9 +1,11 @@
 """Stop a run at once. By itself, a team goes on after a cancel, or hangs within a tool."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar
 
 from autogen_agentchat.base import ChatAgent, Team
@@ -12,12 +14,14 @@ from autogen_core import CancellationToken
 
 from _state_persistence.autogen_internals.runs import (
     forget_the_run,
+    is_a_speaker_or_a_tool,
     silent_after_a_cancel,
-    works_for,
+    token_of,
 )
 from _state_persistence.targets import everyone
 
 _Result = TypeVar("_Result")
+_RUN: ContextVar[CancellationToken] = ContextVar("run")  # Each task of a run inherits it.
 _AUTOGENS_LOG = logging.getLogger("autogen_core")
 
 
@@ -28,7 +32,9 @@ async def stoppable(
     teams = [each for each in everyone(target) if isinstance(each, BaseGroupChat)]
     async with silent_after_a_cancel(teams):
         token = _Token()
-        run = asyncio.create_task(work(token))
+        context = copy_context()
+        context.run(_RUN.set, token)
+        run = context.run(lambda: asyncio.create_task(work(token)))
         stop = _Stop(run, token, is_a_team=isinstance(target, Team))
         try:
             await _EndOf(run, on_cancel=stop.begin)
@@ -120,9 +126,15 @@ class _Stop:
 
     def _cancel_the_rest(self) -> None:
         for each in asyncio.all_tasks(self.run.get_loop()) - self.tasks:
-            if works_for(each, self.token):
+            if is_a_speaker_or_a_tool(each) and self._is_ours(each):
                 each.cancel()
                 self.tasks.add(each)
+
+    def _is_ours(self, task: asyncio.Task[Any]) -> bool:
+        """Return whether the task has our token, or began within our run, as a tool's team does."""
+        # Task.get_context() needs Python 3.12.
+        contexts = [each for each in gc.get_referents(task) if isinstance(each, Context)]
+        return self.token in (token_of(task), *(each.get(_RUN) for each in contexts))
 
     def _is_no_cancel(self, record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)

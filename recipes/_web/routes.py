@@ -21,7 +21,6 @@ from .._chats.messages import without_images
 from .._chats.requests import MAX_DECISIONS
 from .._chats.running import RunningTurns
 from .._chats.service import NO_SESSION, Service, View
-from .._chats.stops import stop_turn
 from .._database.chats import Chat, Json, ids_of, waiting_chats
 from .._database.waits import OUTAGES
 from .bodies import DecisionsBody, MessageBody
@@ -133,7 +132,7 @@ def _add_approvals(
 
     @app.post("/sessions/{id}/stop", status_code=204)
     async def stop(id: str, name: Annotated[Any, Depends(owner)]) -> None:
-        await stop_turn(service, await _chat(service, id, name))
+        await turns.stop(await _chat(service, id, name))
 
 
 def _add_lists(

@@ -6,6 +6,7 @@ import json
 import pytest
 from autogen_agentchat.teams import MagenticOneGroupChat, SelectorGroupChat
 from autogen_core import CancellationToken
+from stuck import Stuck, calling
 from support import FakeModel, agent, result, team
 
 from recipes import approvals
@@ -59,3 +60,19 @@ async def test_no_model_is_asked_after_a_cancel_and_the_task_is_kept_whole_or_no
             members = json.loads(await snapshot(target)).get("agent_states", {}).values()
             assert len({"The task." in json.dumps(each) for each in members}) <= 1, steps
     pytest.fail("the run never ended")
+
+
+@pytest.mark.parametrize("in_a_team", [False, True])
+async def test_a_team_that_a_tool_runs_without_the_token_stops_too(in_a_team):
+    stuck, before = Stuck(), asyncio.all_tasks()
+
+    async def research(task: str) -> str:
+        return str(await team("xy", stuck, max_turns=20).run(task=task))
+
+    boss = calling("research", tools=[research])
+    running = asyncio.create_task(approvals.run(team([boss]) if in_a_team else boss, "Go."))
+    await asyncio.wait_for(stuck.entered.wait(), 30)
+    running.cancel()
+    await asyncio.wait([running], timeout=4)
+    assert running.cancelled() and stuck.cancelled and stuck.requests == []
+    assert asyncio.all_tasks() == before

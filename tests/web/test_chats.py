@@ -7,16 +7,19 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sql
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.messages import MultiModalMessage
 from autogen_agentchat.tools import AgentTool
 from autogen_core import CancellationToken
 from scenes import SCENES, swarm
 from serving import Script, lines, refusal_of, serving, speaker, turn_of, viewed
-from support import FakeModel, agent, image_file, run, talked, team, weather
+from support import FakeModel, Notebook, agent, image_file, run, talked, team, weather
 from workers import execute
 
+from recipes._chats import running
+from recipes._database.holds import Hold
 from recipes.chats import ChatError, Chats
-from recipes.database import db_read, db_session, db_write
+from recipes.database import db_delete, db_read, db_session, db_write
 from state_persistence import StandIn, StateError, build_agent, image_from_bytes
 
 URL = "sqlite:///sessions.db"
@@ -85,6 +88,47 @@ async def test_a_first_turn_can_be_listed_viewed_and_stopped(desk, engines):
         assert (await chats.view("c", user="ann")).running
         await chats.stop("c", user="ann")
         assert (await turn).status == 409 and await viewed(chats, user="ann") == []
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_stop_reaches_a_turn_that_has_no_hold_yet(desk, engines, monkeypatch, is_new):
+    async def late(hold, take=Hold.take):
+        await has_looked.wait()
+        await take(hold)
+
+    async def look(chat, read_row=running.read_row):
+        row = await read_row(chat)
+        has_looked.set()
+        return row
+
+    has_looked = asyncio.Event()
+    async with Chats(desk.clerk, engines[0]) as chats:
+        if not is_new:
+            await turn_of(chats.send("c", "Hi."))
+        monkeypatch.setattr(Hold, "take", late)
+        monkeypatch.setattr(running, "read_row", look)
+        turn = asyncio.create_task(refusal_of(chats.send("c", "mail:A1")))
+        await asyncio.sleep(0)
+        await chats.stop("c")
+        assert (await turn).status == 409 and desk.ran == []
+
+
+async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(desk, engines, monkeypatch):
+    async def note(ticket, note=running._note_if_stored):
+        await note(ticket)
+        has_looked.set()
+
+    has_looked = asyncio.Event()
+    monkeypatch.setattr(running, "_note_if_stored", note)
+    async with Chats(desk.clerk, engines[0]) as chats:
+        turns = [asyncio.create_task(refusal_of(chats.send("c", "look:slow")))]
+        await asyncio.wait_for(desk.entered.wait(), 30)
+        turns.append(asyncio.create_task(refusal_of(chats.send("c", "Secret."))))
+        await asyncio.wait_for(has_looked.wait(), 30)
+        assert await db_delete(engines[1], "c")
+        assert [error.status for error in await asyncio.gather(*turns)] == [404, 404]
+        assert await chats.view("c") is None
+        await turn_of(chats.send("c", "Anew."))
 
 
 async def test_the_list_has_titles_and_pages_and_reads_no_state(engines):
@@ -233,3 +277,31 @@ async def test_a_block_that_erases_messages_erases_their_record_and_the_title(da
         assert await viewed(chats, user="ann") == ["user: New.", "assistant: I do not know."]
         assert (await chats.list("ann"))[0].title is None
         assert execute(database, "SELECT count(*) FROM agent_public_messages") == [(0,)]
+
+
+async def test_a_block_does_not_publish_what_a_subclass_has_hidden(engines):
+    class Redacting(AssistantAgent):
+        async def on_messages_stream(self, *arguments):
+            async for item in super().on_messages_stream(*arguments):
+                item.chat_message.content = "Hidden."
+                yield item
+
+    def build():
+        return Redacting("a", Script("Secret."))
+
+    async with Chats(build, engines[0]) as chats:
+        await turn_of(chats.send("c", "One."))
+        async with db_session(build, engines[1], "c") as target:
+            await talked(target, "Two.")
+        assert await viewed(chats) == ["user: One.", "a: Hidden.", "user: Two."]
+
+
+async def test_a_custom_agents_record_stays_until_a_block_takes_a_text_out_of_its_state(engines):
+    async with Chats(lambda: Notebook(notes=["Secret."]), engines[0]) as chats:
+        await turn_of(chats.send("c", "Secret."))
+        async with db_session(Notebook, engines[1], "c") as target:
+            target.state["notes"].append("More.")
+        assert await viewed(chats) == ["user: Secret.", "notebook: Noted."]
+        async with db_session(Notebook, engines[1], "c") as target:
+            target.state["notes"].clear()
+        assert await viewed(chats) == []

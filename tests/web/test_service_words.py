@@ -4,7 +4,7 @@ import random
 
 import pytest
 from autogen_agentchat.base import Handoff
-from autogen_agentchat.tools import AgentTool
+from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from loopback import claude_says, completion
 from scenes import swarm
@@ -22,6 +22,9 @@ QUOTES = [
     "Write `<think>x</think>` in the prompt.\nThat is all.",
     "Like this:\n```xml\n<think>\nx\n</think>\n```\nSee?",
     "Like this:\n````\n```\n</think>\n````\nSee?",
+    "1. Write:\n    ```\n    <think>plan</think>\n    ```\n2. Done.",
+    "Steps:\n1. Open with <think>\n2. Close with </think>\n3. Answer.",
+    "The closing tag is </think>",
 ]
 REPLIES = {
     "<think>Secret.</think>Hello.": "Hello.",
@@ -34,6 +37,8 @@ WITHOUT_AN_OPENING = {
     "Secret.\n</think>\n\nHello.": "Hello.",
     "Secret:\r\n```\r\n</think>\r\n```\r\nSecret. </think> \r\nHello.": "Hello.",
     "Secret.</think>": "",
+    "Secret. </think>": "",
+    "Secret words </think>\nHello.": "Hello.",
 }
 
 
@@ -71,11 +76,16 @@ async def test_the_chunks_add_up_to_the_reply_wherever_they_are_cut(text, public
 
 async def test_a_sub_agents_reasoning_is_not_in_the_tools_summary():
     def build():
-        spy = AgentTool(speaker("spy", "<think>Secret.</think>Found it."))
-        return speaker("a", (None, "spy"), tools=[spy])
+        spy = speaker("spy", "<think>Secret.</think>Found it.")
+        critic = speaker("critic", "Secret.\n\nPlan: secret.\n</think>\n\nGood.")
+        return speaker(
+            "a", (None, "t"), tools=[TeamTool(team([spy, critic], max_turns=2), "t", ".")]
+        )
 
     async with serving(build) as client:
-        assert (await say(client, await new(client))).json() == {"reply": "spy: Found it."}
+        assert (await say(client, await new(client))).json() == {
+            "reply": "spy: Found it.\n\ncritic: Good."
+        }
 
 
 @pytest.mark.parametrize("in_a_swarm", [False, True])
@@ -136,6 +146,31 @@ async def test_what_claude_thinks_unasked_is_not_shown(
         execute("", "DELETE FROM agent_public_messages")
         assert "Secret" not in (await client.get(chat)).text
     assert claude.total_usage().completion_tokens == 1  # It is still the user's own client.
+
+
+async def test_a_cut_off_reply_says_so_also_through_a_subclass_or_a_sub_agent():
+    class Short(Script):
+        async def create(self, messages, **options):
+            return (await super().create(messages)).model_copy(update={"finish_reason": "length"})
+
+    class Signing(AssistantAgent):
+        async def on_messages_stream(self, *arguments):
+            async for item in super().on_messages_stream(*arguments):
+                item.chat_message.content = f"Bot: {item.chat_message.content}"
+                yield item
+
+    for build, reply in [
+        (lambda: Signing("a", Short("Half")), "Bot: Half"),
+        (
+            lambda: speaker("a", (None, "b"), tools=[AgentTool(agent("b", Short("Half")))]),
+            "b: Half",
+        ),
+    ]:
+        async with serving(build) as client:
+            assert (await say(client, await new(client))).json() == {
+                "reply": reply,
+                "cut_off": True,
+            }
 
 
 async def check_cut_off(model, streams, is_cut_off):
