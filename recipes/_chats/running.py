@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from .._database.chats import Chat, Json, read_row
 from .._database.waits import OUTAGES
@@ -35,7 +36,7 @@ class RunningTurns:
     def start(self, chat: Chat, request: Request, creates: bool = False) -> Events:
         """Start the turn, and return its events. They have no limit, so no reader slows it."""
         events: Events = asyncio.Queue()
-        ticket = Ticket(chat, request, creates)
+        ticket = Ticket(chat, request, creates, on_created=partial(self._note_as_stored, chat))
         has_to_wait = self._first_of(chat) is not None
         self._run(ticket, self._take(ticket, events))
         if creates and has_to_wait:
@@ -62,6 +63,10 @@ class RunningTurns:
     def _first_of(self, chat: Chat) -> asyncio.Task[None] | None:
         return next((task for task, each in self.running.items() if each.chat == chat), None)
 
+    def _note_as_stored(self, chat: Chat) -> None:
+        for ticket in self.running.values():
+            ticket.creates &= ticket.chat != chat
+
     def _run(self, ticket: Ticket, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self.running[task] = ticket
@@ -80,4 +85,5 @@ class RunningTurns:
 async def _note_if_stored(ticket: Ticket) -> None:
     """Keep a turn from making its chat again, if that is deleted while the turn waits."""
     with suppress(*OUTAGES):  # The turn reports that itself.
-        ticket.creates = await read_row(ticket.chat) is None
+        if await read_row(ticket.chat):
+            ticket.creates = False

@@ -1,6 +1,7 @@
 """A served turn: wait, load, run, save."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from autogen_agentchat.base import TaskResult
@@ -48,6 +49,7 @@ class Ticket:
     chat: Chat
     request: Request
     creates: bool  # Whether a chat that does not exist is first stored empty.
+    on_created: Callable[[], None]
     stop: CancellationToken = field(default_factory=CancellationToken)
 
 
@@ -72,6 +74,7 @@ async def answer(service: Service, ticket: Ticket, emit: Emit) -> Json:
             if row is None and ticket.creates:
                 async with service.empty_state(chat) as empty:
                     await Writer(chat, None, hold).save(empty, None, Served(), is_last=False)
+                ticket.on_created()
             row = row or await found(chat, with_state=True)
             if (known := request.answer_without_a_turn(row)) is not None:
                 return known

@@ -113,7 +113,10 @@ async def test_a_stop_reaches_a_turn_that_has_no_hold_yet(desk, engines, monkeyp
         assert (await turn).status == 409 and desk.ran == []
 
 
-async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(desk, engines, monkeypatch):
+@pytest.mark.parametrize("was_stored", [False, True])
+async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(
+    desk, engines, monkeypatch, was_stored
+):
     async def note(ticket, note=running._note_if_stored):
         await note(ticket)
         has_looked.set()
@@ -122,9 +125,10 @@ async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(desk, engine
     monkeypatch.setattr(running, "_note_if_stored", note)
     async with Chats(desk.clerk, engines[0]) as chats:
         turns = [asyncio.create_task(refusal_of(chats.send("c", "look:slow")))]
-        await asyncio.wait_for(desk.entered.wait(), 30)
+        if was_stored:
+            await asyncio.wait_for(desk.entered.wait(), 30)
         turns.append(asyncio.create_task(refusal_of(chats.send("c", "Secret."))))
-        await asyncio.wait_for(has_looked.wait(), 30)
+        await asyncio.wait_for(asyncio.gather(has_looked.wait(), desk.entered.wait()), 30)
         assert await db_delete(engines[1], "c")
         assert [error.status for error in await asyncio.gather(*turns)] == [404, 404]
         assert await chats.view("c") is None
