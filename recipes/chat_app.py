@@ -266,7 +266,7 @@ def open_app(build_name: str | None) -> Iterator[App]:
         yield App(chats, portal, has_stand_in)
 
 
-def serve(app: Any) -> None:
+def serve(app: Any, port: int) -> None:
     """Serve until Ctrl-C or SIGTERM. Streamlit wants a script, so give it one that calls page()."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
@@ -274,15 +274,17 @@ def serve(app: Any) -> None:
         script.write_text("import running_app\nrunning_app.page()\n")
         sys.modules["running_app"] = app
         sys.argv = [str(script)]  # Else Streamlit lets our recipes hide modules of the same name.
-        st.App(script).run(config=SETTINGS)
+        st.App(script).run(config={**SETTINGS, "server.port": port})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Chat in the browser, and keep the chats.")
     parser.add_argument("--build", metavar="MODULE:FUNCTION", help="what makes your agent or team")
+    parser.add_argument("--port", type=int, default=8501)
+    args = parser.parse_args()
     try:
-        with open_app(parser.parse_args().build) as app:
-            serve(app)
+        with open_app(args.build) as app:
+            serve(app, args.port)
     except Exception as error:
         sys.exit(f"Error: {explain(error)}")
 

@@ -134,6 +134,7 @@ class Held(StandIn):
         async for piece in super().create_stream(messages):
             yield piece
             await asyncio.to_thread(self.go.wait, 60)
+            self.go.set()  # So that a test which has failed waits only once.
 
     def build(self):
         return agent(model=self, model_client_stream=True)
@@ -343,10 +344,10 @@ def test_the_page_says_when_the_model_is_a_stand_in(server, monkeypatch):
 @posix_only
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_listens_on_loopback_and_ends_cleanly(stop):
-    process = Process(*COMMAND, STREAMLIT_SERVER_PORT="0", PYTHONUNBUFFERED="1")
+    process = Process(*COMMAND, "--port", 0, PYTHONUNBUFFERED="1")
     try:
         url = until(lambda: re.search(r"  URL: (\S+)", process.output()[0]))[1]
-        assert url.startswith("http://127.0.0.1:")
+        assert url.startswith("http://127.0.0.1:") and not url.endswith(":8501")
         assert httpx.get(url, trust_env=False, timeout=60).status_code == 200
         process.send_signal(stop)
     finally:
