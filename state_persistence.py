@@ -10,6 +10,7 @@ In a real program, let session() make them. It guards against crashes, races and
     async with session(build, "chat.json") as agent:  # build() returns a fresh agent or team.
         await agent.run(task="Hello.")
 
+session() and --session need the folder _state_persistence beside this file. The demo does not.
 Run this file to see the two calls work:
 
     python state_persistence.py                                  the demo

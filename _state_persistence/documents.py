@@ -61,7 +61,7 @@ def setups_in(document: State) -> list[Setup]:
     with as_state_errors(f"the state's {METADATA_FIELD} key is malformed"):
         metadata = document[METADATA_FIELD]
         if metadata["format"] > FORMAT:
-            raise StateError(f"format {metadata['format']} is newer than this script. Update it.")
+            raise StateError(f"format {metadata['format']} is newer than this library. Update it.")
         if metadata["format"] != FORMAT or not metadata["setup"]:
             raise ValueError("it has no known format, or no setup")
         setups: list[Setup] = metadata["setup"]

@@ -100,6 +100,7 @@ def visit(who):
     for number in range(20):
         asyncio.run(log(who, db=f"{number}.db"))
 
+say("First.")  # A child hangs if it is forked while pydantic sets itself up in another thread.
 threads = [threading.Thread(target=visit, args=[who]) for who in "abc"]
 for thread in threads:
     thread.start()
