@@ -82,7 +82,7 @@ async def test_a_waiter_that_is_cancelled_leaves_the_hold_alone(engines):
     async with db_session(agent, engines[0], "chat") as target:
         for engine in engines:
             with pytest.raises(asyncio.TimeoutError):
-                await asyncio.wait_for(turn(engine, "never"), 0.1)
+                await asyncio.wait_for(asyncio.create_task(turn(engine, "never")), 0.1)
         await talked(target, "kept")
     assert await said(engines[1]) == ["kept"]
 
