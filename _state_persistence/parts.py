@@ -14,7 +14,7 @@ from .claims import has_own_block
 from .extras import Extra, extras_of
 from .memories import list_memories_of
 from .targets import Target, directly_within
-from .workbenches import schemas_of
+from .workbenches import tool_schemas_of
 
 
 @dataclass
@@ -82,7 +82,4 @@ def _prompt_of(target: Target) -> str | None:
 async def _schemas_of(target: Any) -> list[Mapping[str, Any]]:
     if not isinstance(target, AssistantAgent):
         return target.tools if "OpenAIAgent" in kinds(target) else []
-    schemas = agents.handoff_schemas_of(target)
-    for workbench in agents.workbenches_of(target):
-        schemas += await schemas_of(workbench)
-    return schemas
+    return agents.handoff_schemas_of(target) + await tool_schemas_of(target)

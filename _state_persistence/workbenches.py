@@ -5,12 +5,18 @@ from typing import Any
 
 from autogen_core.tools import Workbench
 
+from .autogen_internals.agents import workbenches_of
 from .autogen_internals.classes import is_autogens
 from .autogen_internals.tools import stateful_tools_of
 from .errors import IF_STATELESS, StateError
 from .notes import Notes
 
 _LAST_SCHEMAS: Notes[list[Mapping[str, Any]]] = Notes()
+
+
+async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
+    """Return the schemas of the tools in all of the agent's workbenches, in their order."""
+    return [schema for each in workbenches_of(agent) for schema in await schemas_of(each)]
 
 
 async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:

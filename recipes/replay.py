@@ -90,9 +90,9 @@ async def _add_messages(agent: AssistantAgent, history: list[Fields]) -> None:
 
 
 async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
-    for doubt in dict.fromkeys(doubts):
-        warnings.warn(f"The replay of {name} may not be exact: {printable(doubt)}.", stacklevel=3)
+    causes = [(name, doubt) for doubt in dict.fromkeys(doubts)]
     for agent in agents.values():
         if await has_tool_state(agent):
-            cause = "a log does not restore the state of its tools"
-            warnings.warn(f"The replay of {agent.name} may not be exact: {cause}.", stacklevel=3)
+            causes.append((agent.name, "a log does not restore the state of its tools"))
+    for who, cause in causes:
+        warnings.warn(f"The replay of {who} may not be exact: {printable(cause)}.", stacklevel=3)

@@ -30,12 +30,11 @@ def thinking_of(client: object) -> str | None:
     return str(thinking.get("type")) if thinking else None
 
 
-def remind_of_tools(model: object, schemas: Sequence[Mapping[str, Any]]) -> None:
+def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
     """Set the tools that Anthropic's client repeats in a request that has none of its own."""
-    for client in filter(is_anthropics, clients_within(model)):
-        from autogen_ext.models.anthropic._anthropic_client import convert_tools  # An extra.
+    from autogen_ext.models.anthropic._anthropic_client import convert_tools  # It needs an extra.
 
-        client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
+    client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
 
 
 def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:

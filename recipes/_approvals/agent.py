@@ -16,13 +16,17 @@ from autogen_core import CancellationToken
 from autogen_core.models import ChatCompletionClient, CreateResult, RequestUsage
 
 from _state_persistence.autogen_internals.agents import handoff_schemas_of
-from _state_persistence.autogen_internals.clients import remind_of_tools
+from _state_persistence.autogen_internals.clients import (
+    clients_within,
+    is_anthropics,
+    remind_of_tools,
+)
 from _state_persistence.autogen_internals.runs import Pause
 from _state_persistence.blocks import Block
 from _state_persistence.documents import UNFINISHED_FIELD, UNFINISHED_TYPE
 from _state_persistence.errors import RECIPES, StateError
 from _state_persistence.targets import directly_within
-from _state_persistence.workbenches import schemas_of
+from _state_persistence.workbenches import tool_schemas_of
 
 from .checks import check_places
 from .steps import WAITING, Call, CanPause, Step
@@ -143,8 +147,8 @@ class PausingAgent(CanPause, AssistantAgent):
 
     async def _reflect_on_tool_use_flow(self, **arguments: Any) -> _Items:  # type: ignore[override]
         """Reflect as AutoGen does. After a pause, Anthropic's client lacks its last tools."""
-        schemas = [each for bench in self._workbench for each in await schemas_of(bench)]
-        remind_of_tools(self._model_client, [*schemas, *handoff_schemas_of(self)])
+        for client in filter(is_anthropics, clients_within(self._model_client)):
+            remind_of_tools(client, await tool_schemas_of(self) + handoff_schemas_of(self))
         async for item in super()._reflect_on_tool_use_flow(**arguments):
             yield item
 

@@ -5,13 +5,13 @@ from typing import Any
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat, RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from _state_persistence.autogen_internals.agents import handoff_targets_of, workbenches_of
+from _state_persistence.autogen_internals.agents import handoff_targets_of
 from _state_persistence.autogen_internals.teams import unread_by
 from _state_persistence.blocks import Store
 from _state_persistence.errors import StateError
 from _state_persistence.setups import fingerprint
 from _state_persistence.targets import directly_within
-from _state_persistence.workbenches import schemas_of
+from _state_persistence.workbenches import tool_schemas_of
 
 from .steps import pausing_agents, unfinished_agents
 
@@ -71,9 +71,7 @@ async def checked_tools(target: ChatAgent | Team) -> dict[str, dict[str, str]]:
 async def _checked_tools(agent: Any) -> dict[str, str]:
     if not (agent.rules or agent.step):
         return {}
-    schemas = [
-        schema for workbench in workbenches_of(agent) for schema in await schemas_of(workbench)
-    ]
+    schemas = await tool_schemas_of(agent)
     # Of two tools with one name, AutoGen calls the first.
     hashes = {schema["name"]: fingerprint(schema) for schema in reversed(schemas)}
     for name in agent.rules:
