@@ -25,14 +25,13 @@ import os
 import re
 import sys
 import tempfile
-import traceback
 import warnings
-from collections.abc import AsyncGenerator, Collection, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from autogen_agentchat.agents import AssistantAgent
-from autogen_agentchat.messages import BaseChatMessage, BaseMessage
 from autogen_core.models import (
     ChatCompletionClient,
     CreateResult,
@@ -80,25 +79,9 @@ def build_agent(model: ChatCompletionClient) -> AssistantAgent:
 
 async def _say(agent: AssistantAgent, text: str) -> str:
     print(f"user: {text}")
-    reply = await ask(agent, text)
+    reply = (await agent.run(task=text)).messages[-1].to_text()
     print(f"{agent.name}: {reply}")
     return reply
-
-
-async def ask(agent: AssistantAgent, text: str) -> str:
-    """Say the text to the agent, and return its reply. Raise ValueError for a broken one."""
-    _task, *said = (await agent.run(task=text)).messages
-    check_reply(said)
-    return said[-1].to_text()
-
-
-def check_reply(said: Sequence[BaseMessage], what: str = "the reply") -> None:
-    """Raise ValueError for a reply that is empty or broken. AutoGen counts both as a success."""
-    if isinstance(said[-1], BaseChatMessage) and not said[-1].to_text().strip():
-        raise ValueError("the model sent an empty reply")
-    # A reply that was cut within an emoji ends in a lone surrogate, which UTF-8 cannot hold.
-    if any(re.search(r"[\ud800-\udfff]", message.to_text()) for message in said):
-        raise ValueError(f"{what} holds half an emoji, which no later request could carry")
 
 
 def _verdict(color: str, answer: str, guess: str) -> int:
@@ -196,64 +179,6 @@ def read_env() -> None:
 # ---- The command line ----
 
 
-def explain(error: BaseException, api_keys: Collection[str] = ()) -> str:
-    """Return the cause of an error in one line, without OPENAI_API_KEY or these `api_keys`."""
-    # By name, since the demo runs without the library. A StateError's text is a whole sentence.
-    is_ours = any(kind.__name__ == "StateError" for kind in type(error).__mro__)
-    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
-    if _is_unreadable_reply(error):
-        text += " (is the server's reply a chat completion?)"
-    for key in [*api_keys, os.getenv("OPENAI_API_KEY", "").strip()]:
-        if len(key) > 3:  # Not a dummy, such as "x".
-            text = text.replace(key, "[key]")
-    line = " ".join(text.partition("\nTraceback")[0].split())[:1000]  # A team adds its traceback.
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-
-
-def _is_unreadable_reply(error: BaseException) -> bool:
-    """Return whether AutoGen's OpenAI client tripped over what the server sent."""
-    if not isinstance(error, IndexError | AttributeError | TypeError | json.JSONDecodeError):
-        return False
-    calls = traceback.extract_tb(error.__traceback__)
-    in_client = [call.name for call in calls if call.filename.endswith("_openai_client.py")]
-    return "create" in in_client or "create_stream" in in_client
-
-
-def run_program(program: Coroutine[Any, Any, int | None]) -> NoReturn:
-    """Run a coroutine and exit with its result. A failure is one line, never a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal takes an emoji.
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        sys.exit(asyncio.run(program))
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
-    except BrokenPipeError:  # The reader has left, as `head` does. A last flush would fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except Exception as error:
-        sys.exit(f"Error: {explain(error)}")
-
-
-async def _take_turn(model: ChatCompletionClient, path: str, message: str) -> str:
-    """Run one turn of the chat in the file. The demo needs no library, so it is imported here."""
-    from _state_persistence.files import session
-
-    async with session(lambda: build_agent(model), path, allow_changes=True) as agent:
-        return await ask(agent, message)
-
-
-async def _run(args: argparse.Namespace) -> int:
-    model = choose_model(args.offline, required=args.session is not None)
-    try:
-        if args.session is None:
-            return await demo(model, args.color.strip())
-        print(await _take_turn(model, args.session, args.message))  # Once the turn is on disk.
-        return 0
-    finally:
-        await model.close()
-
-
 def main() -> None:
     """Run the demo or, with --session, one turn of a saved chat."""
     parser = argparse.ArgumentParser(description="Save an AutoGen agent, and resume it.")
@@ -266,16 +191,45 @@ def main() -> None:
         parser.error("--session FILE and a message go together")
     if not args.color.strip():
         parser.error("--color needs a color")
-    run_program(_run(args))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal takes an emoji.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        model = choose_model(args.offline, required=args.session is not None)
+        if args.session is not None:
+            from _state_persistence.command_line import print_a_turn, run_program
+
+            run_program(print_a_turn(build_agent, model, args.session, args.message))
+        sys.exit(asyncio.run(_run_demo(model, args.color.strip())))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:  # One line, and no traceback, which could show the key.
+        line, key = f"{type(error).__name__}: {error}", os.getenv("OPENAI_API_KEY", "").strip()
+        sys.exit("Error: " + " ".join((line.replace(key, "[key]") if key else line).split()))
+
+
+async def _run_demo(model: ChatCompletionClient, color: str) -> int:
+    try:
+        return await demo(model, color)
+    finally:
+        await model.close()
 
 
 if __name__ == "__main__":
     main()
-else:  # The library's names, for `from state_persistence import session`.
+elif TYPE_CHECKING or find_spec("_state_persistence"):  # For `from state_persistence import ...`.
+    from _state_persistence.command_line import ask as ask
+    from _state_persistence.command_line import explain as explain
+    from _state_persistence.command_line import run_program as run_program
     from _state_persistence.errors import StateError as StateError
-    from _state_persistence.files import load as load
-    from _state_persistence.files import save as save
-    from _state_persistence.files import session as session
     from _state_persistence.images import image_from_bytes as image_from_bytes
-    from _state_persistence.snapshots import restore as restore
-    from _state_persistence.snapshots import snapshot as snapshot
+    from _state_persistence.session import load as load
+    from _state_persistence.session import save as save
+    from _state_persistence.session import session as session
+    from _state_persistence.snapshot import restore as restore
+    from _state_persistence.snapshot import snapshot as snapshot
+else:
+
+    def __getattr__(name: str) -> Any:
+        kind = AttributeError if name.startswith("_") else ImportError  # Python asks for __path__.
+        raise kind(f"{name} needs the folder _state_persistence. Copy it beside {__file__}.")

@@ -1,13 +1,14 @@
 """The library behind state_persistence.py. Import its names from there.
 
-Read it in this order:
+To follow one save, read these in order:
 
-    files.py              session, save and load: a conversation in a file
-    snapshots.py          snapshot and restore: a conversation as bytes, for any store
-    parts.py              the one walk over an agent or a team, and all within it
-    saving.py, loading.py from those parts to a document, and back
-    blocks.py             what every store does around its `async with` block
-    autogen_internals/    each use of AutoGen's private attributes
+    session.py          session, save and load: a conversation in a file
+    block.py            what every store does around its `async with` block
+    snapshot.py         snapshot and restore: a conversation as bytes
+    live_tree.py        an agent or a team, and all agents and teams within it
+    saved_tree.py       the stored format, and a view of a saved state
 
-Each other file is one step of these.
+Each other file is one step of these. AutoGen 0.7.5 has no public way to ask for some facts, or to
+steer a running team. All uses of its private attributes are in autogen_internals/, so look there
+first when AutoGen changes.
 """

@@ -1,11 +1,10 @@
 """StateError, and the advice that several errors give."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
-
-from .text import printable
 
 RECIPES = "state_persistence_recipes"
 BUILD_IT = "Make each agent, team, model context and memory inside build()."
@@ -17,6 +16,8 @@ NESTED = (
 UPGRADE_IT = f" If an older AutoGen wrote it, convert it with python -m {RECIPES}.upgrade_state."
 UNWRAP_IT = f" If an app wrapped it, take it out with python -m {RECIPES}.upgrade_state."
 REPLAY_IT = f" If it is a log of messages, use {RECIPES}.replay."
+# Control codes other than the tab. Also the marks that turn text around, and lone surrogates.
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class StateError(Exception):
@@ -44,3 +45,19 @@ def as_state_errors(problem: str, hint: str = "") -> Iterator[None]:
             first = cause.errors()[0]
             detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise StateError(f"{problem} ({detail}).{hint}") from error
+
+
+@contextmanager
+def with_prefix(prefix: str) -> Iterator[None]:
+    """Put these words, such as "Cannot load chat.json: ", before each StateError within."""
+    try:
+        yield
+    except StateError as error:
+        if not prefix:
+            raise
+        raise StateError(f"{prefix}{error}") from error
+
+
+def printable(text: str) -> str:
+    """Return the text with its control codes as escapes, so that it cannot steer a terminal."""
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text)

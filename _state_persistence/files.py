@@ -1,59 +1,94 @@
-"""A conversation in a file: session, save and load."""
+"""Lock, read and write files, so that neither a race nor a crash loses a conversation."""
 
+import asyncio
+import os
+import tempfile
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
-from . import disk
-from .blocks import open_block
-from .errors import StateError
-from .locks import locked
-from .memories import update_facts
-from .snapshots import restore, snapshot
-from .targets import AnyTarget, Build, Target
+from filelock import AsyncFileLock
+
+from .errors import NESTED, StateError
+from .saved_tree import check_size
+
+_HOLDERS: dict[Path, object] = {}  # The task that has each conversation's lock.
 
 
 @asynccontextmanager
-async def session(
-    build: Build[AnyTarget], path: str | Path, *, allow_changes: bool = False
-) -> AsyncIterator[AnyTarget]:
-    """Yield build() with the file loaded, and save it if the block ends without an error.
-
-    `build` makes a fresh agent or team. A file that does not exist starts a new conversation.
-    Another block on the same file waits for this one. With `allow_changes`, a prompt or a tool may
-    differ from the saved one. Raise StateError if the file cannot be resumed or saved exactly,
-    or if this task already has a block on it.
-    """
-    path = Path(path).resolve()
-    async with locked(path, Path(f"{path}.lock")):
-        is_new = not disk.exists(path)
-        async with open_block(build, path, is_new, partial(disk.store, path)) as target:
-            if not is_new:
-                await load(target, path, allow_changes=allow_changes)
-                update_facts(target, allow_changes=allow_changes)
-            yield target
-            await save(target, path)
+async def locked(conversation: Path, lock_file: Path) -> AsyncIterator[None]:
+    """Hold the lock from the load to the save. An atomic write alone would lose a racing turn."""
+    check_not_nested(conversation)
+    make_folder(lock_file.parent)
+    async with AsyncFileLock(lock_file, run_in_executor=False):
+        _HOLDERS[conversation] = asyncio.current_task()
+        try:
+            yield
+        finally:
+            del _HOLDERS[conversation]
 
 
-async def save(target: Target, path: str | Path) -> None:
-    """Write a snapshot of the agent or team. A crash leaves one whole file, the old or the new.
+def check_not_nested(conversation: Path) -> None:
+    """Refuse a block that would wait forever for the one that its own task has open."""
+    if _HOLDERS.get(conversation) is asyncio.current_task():
+        raise StateError(NESTED.format(conversation))
 
-    Raise StateError, and keep the old file, if the snapshot could not be resumed exactly.
-    """
+
+def exists(path: str | Path) -> bool:
+    """Return whether the path exists. Path.exists() can take an error for a missing file."""
     try:
-        data = await snapshot(target)
-    except StateError as error:
-        raise StateError(f"Cannot save {path}: {error}") from error
-    await disk.store(Path(path).resolve(), data)
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
-async def load(target: Target, path: str | Path, *, allow_changes: bool = False) -> None:
-    """Restore a fresh agent or team from a file.
+def read(path: str | Path) -> bytes:
+    """Return the file's bytes. One that is over the size limit is refused unread."""
+    check_size(os.path.getsize(path))
+    return Path(path).read_bytes()
 
-    Raise FileNotFoundError if there is no file, and StateError as restore() does.
-    """
+
+async def write_in_a_thread(path: Path, data: bytes) -> None:
+    """Call write() without blocking the event loop."""
+    # If the task is cancelled, `with` waits for the write, so the write ends before the lock does.
+    with ThreadPoolExecutor(1) as pool:
+        await asyncio.wrap_future(pool.submit(write, path, data))
+
+
+def write(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write the file in one step, and flush it. Without `replace`, one that exists is an error."""
+    make_folder(path.parent)
+    # mkstemp gives each writer a file of its own, which only the owner can read.
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
     try:
-        await restore(target, disk.read(path), allow_changes=allow_changes)
-    except StateError as error:
-        raise StateError(f"Cannot load {path}: {error}") from error
+        with open(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(handle)
+        if replace:
+            os.replace(temporary, path)
+        else:
+            os.link(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    _flush_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder and its parents, and flush each new name to the disk."""
+    for each in [*reversed(folder.parents), folder]:
+        if not exists(each):
+            each.mkdir(exist_ok=True)
+            _flush_folder(each.parent)
+
+
+def _flush_folder(folder: Path) -> None:
+    """Make a new name in the folder survive a power cut. Windows has no such call."""
+    if os.name == "posix":
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from io import BytesIO
+from typing import Any
 
 import PIL.Image
-import PIL.ImageOps
 from autogen_core import Image
-
-from .autogen_internals.images import Decode, Encode, wrap_image_coding
 
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -111,6 +110,7 @@ def keeping_images() -> Iterator[None]:
     This works on AutoGen's class and not on a state, so it also reaches the images in the state of
     a custom agent or context, whose load_state() still gets plain JSON. Other tasks see no change.
     """
+    _wrap_autogens_image()
     token = _SCOPE.set(scope := _Scope())
     try:
         yield
@@ -120,23 +120,32 @@ def keeping_images() -> Iterator[None]:
         _SCOPE.reset(token)
 
 
-def _from_base64(text: str, decode: Decode) -> Image:
-    scope = _SCOPE.get()
-    if not (scope and scope.is_open and mime_type_of(text)):
-        return decode(text)
-    return KeptImage(text) if _looks_whole(text) else image_from_bytes(base64.b64decode(text))
+@cache  # Once, and not at the import.
+def _wrap_autogens_image() -> None:
+    """Wrap the two methods through which AutoGen reads and writes each image of a state.
 
+    It has no setting for them, and its messages call them on its own class, never on a subclass.
+    """
+    decode, encode = vars(Image)["from_base64"].__func__, Image.to_base64
 
-def _to_base64(image: Image, encode: Encode) -> str:
-    scope = _SCOPE.get()
-    if not (scope and scope.is_open):
-        return encode(image)
-    if image not in scope.texts:
-        scope.texts[image] = encode(image)
-    return scope.texts[image]
+    def from_base64(cls: type[Image], base64_str: str) -> Any:
+        scope = _SCOPE.get()
+        if not (cls is Image and scope and scope.is_open and mime_type_of(base64_str)):
+            return decode(cls, base64_str)
+        if _looks_whole(base64_str):
+            return KeptImage(base64_str)
+        return image_from_bytes(base64.b64decode(base64_str))
 
+    def to_base64(self: Image) -> str:
+        scope = _SCOPE.get()
+        if not (scope and scope.is_open):
+            return encode(self)
+        if self not in scope.texts:
+            scope.texts[self] = encode(self)
+        return scope.texts[self]
 
-wrap_image_coding(_from_base64, _to_base64)
+    Image.from_base64 = classmethod(from_base64)  # type: ignore[method-assign, assignment]
+    Image.to_base64 = to_base64  # type: ignore[method-assign]
 
 
 # ---- The files ----

@@ -3,23 +3,24 @@
 One that was made outside build() would carry one user's words into the next user's chat.
 """
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from autogen_agentchat import conditions
 from autogen_agentchat.agents import BaseChatAgent
 from autogen_agentchat.base import AndTerminationCondition, OrTerminationCondition
 
-from .autogen_internals.agents import model_context_of
-from .autogen_internals.classes import inherits
+from .autogen_internals.agents import inherits, model_context_of
 from .autogen_internals.teams import conditions_within, termination_of
-from .claims import Holder, own_block_of
-from .errors import BUILD_IT, IF_STATELESS
-from .extras import Extra, in_words, kind_and_name
-from .parts import Part
+from .errors import BUILD_IT, IF_STATELESS, StateError
+from .identity_dict import IdentityDict
+from .live_tree import ExtraState, Node, Place, Target
 
 _MAKE_IT = "Make it inside build()."
 _FOR_A_MEMORY = f"{_MAKE_IT} For facts that all chats get, use ListMemory(memory_contents=FACTS)."
-_FOR_A_GUEST = "A sub-agent with a block of its own serves only one. Give each its own sub-agent."
+_FOR_A_SUB_AGENT = "A sub-agent with a block of its own serves only one. Give each its own."
 _COUNTING = (
     conditions.MaxMessageTermination,
     conditions.TimeoutTermination,
@@ -27,9 +28,77 @@ _COUNTING = (
 )
 
 
-def holders_within(outermost: Part) -> list[Holder]:
+@dataclass
+class _Claim:
+    """A block's use of some objects for its conversation."""
+
+    conversation: object
+    is_open: bool = True
+
+
+@dataclass
+class OwnedObject:
+    """An object that holds something of a conversation, so that no other may have it."""
+
+    value: object
+    name: str
+    cure: str  # What to do if two conversations have it.
+    forgets: bool = False  # It holds nothing once a run has ended, so blocks may take turns.
+
+
+@dataclass
+class _OwnBlock:
+    """The last block that had a target as its own.
+
+    An outer conversation that has this target in a tool claims this note, and not the target.
+    """
+
+    claim: _Claim
+
+
+_LAST_CLAIMS: IdentityDict[_Claim] = IdentityDict()
+_OWN_BLOCKS: IdentityDict[_OwnBlock] = IdentityDict()
+_LOCK = threading.Lock()
+
+
+@contextmanager
+def claimed(tree: Node, conversation: object) -> Iterator[None]:
+    """Mark the tree's objects as this conversation's. Refuse any that another one has."""
+    new, objects = _Claim(conversation), owned_objects_in(tree)
+    with _LOCK:
+        for each in objects:
+            last = _LAST_CLAIMS.get(each.value)
+            if last and not _may_follow(last, new, each):
+                raise StateError(f"{each.name} belongs to another conversation. {each.cure}")
+        for each in objects:
+            _LAST_CLAIMS.set(each.value, new)
+        own = _OWN_BLOCKS.get(tree.target) or _OwnBlock(new)
+        own.claim = new
+        _OWN_BLOCKS.set(tree.target, own)
+    try:
+        yield
+    finally:
+        new.is_open = False
+
+
+def has_own_block(sub_agent: Target) -> bool:
+    """Return whether another block saves this sub-agent."""
+    if (own := _OWN_BLOCKS.get(sub_agent)) is None:
+        return False
+    outer = _LAST_CLAIMS.get(own)  # An outer block goes by how things were when it opened.
+    return own.claim.is_open or (outer is not None and outer.is_open)
+
+
+def _may_follow(last: _Claim, new: _Claim, each: OwnedObject) -> bool:
+    return not last.is_open and (each.forgets or last.conversation == new.conversation)
+
+
+# ---- The objects ----
+
+
+def owned_objects_in(tree: Node) -> list[OwnedObject]:
     """Return each object that two conversations may not share."""
-    return [holder for part in outermost.with_all_within() for holder in _holders(part)]
+    return [each for node in tree.with_all_saved() for each in _owned_by(node)]
 
 
 def counting_conditions(condition: object) -> list[object]:
@@ -39,20 +108,22 @@ def counting_conditions(condition: object) -> list[object]:
     return [condition] if isinstance(condition, _COUNTING) else []
 
 
-def _holders(part: Part) -> Iterator[Holder]:
-    target, owner = part.target, f"{part.name}'s"
+def _owned_by(node: Node) -> Iterator[OwnedObject]:
+    target, owner = node.target, f"{node.name}'s"
     if (context := model_context_of(target)) is not None:
-        yield Holder(context, f"{owner} model context", BUILD_IT)
+        yield OwnedObject(context, f"{owner} model context", BUILD_IT)
     if not inherits(target, BaseChatAgent.save_state):
-        yield Holder(target, f"{owner} state", BUILD_IT)
-    for name, memory in part.memories.items():
-        yield Holder(memory, f"{owner} memory {name}", _FOR_A_MEMORY)
-    for label, extra in part.extras.items():
-        if isinstance(extra, Extra):
-            kind, name = kind_and_name(label)
-            cure = f"{_MAKE_IT} {IF_STATELESS}" if kind == "workbench" else _MAKE_IT
-            yield Holder(extra.holder, f"{owner} {in_words(kind, name)}", cure)
-    for guest in part.guests:
-        yield Holder(own_block_of(guest), f"{owner} agent {guest.name}", _FOR_A_GUEST)
-    for condition in counting_conditions(termination_of(target)):
-        yield Holder(condition, f"{owner} {type(condition).__name__}", _MAKE_IT, forgets=True)
+        yield OwnedObject(target, f"{owner} state", BUILD_IT)
+    for name, memory in node.memories.items():
+        yield OwnedObject(memory, f"{owner} memory {name}", _FOR_A_MEMORY)
+    for label, extra in node.extras.items():
+        if isinstance(extra, ExtraState):
+            place = Place.of(label, node.name)
+            cure = f"{_MAKE_IT} {IF_STATELESS}" if place.kind == "workbench" else _MAKE_IT
+            yield OwnedObject(extra.holder, f"{owner} {place.words}", cure)
+    for _label, inner in node.sub_agents:
+        if inner not in node.extras.values():  # Its own block saves it.
+            own_block = _OWN_BLOCKS.get(inner.target)
+            yield OwnedObject(own_block, f"{owner} agent {inner.name}", _FOR_A_SUB_AGENT)
+    for condition in counting_conditions(termination_of(target)) if node.is_team else []:
+        yield OwnedObject(condition, f"{owner} {type(condition).__name__}", _MAKE_IT, forgets=True)

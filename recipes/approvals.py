@@ -16,14 +16,22 @@ from autogen_agentchat.base import ChatAgent, TaskResult, Team
 from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage
 from autogen_core import CancellationToken
 
+from _state_persistence.autogen_internals.stopping import stoppable, until_cancelled
+from _state_persistence.live_tree import tree_of
+
 from . import full_state
-from ._approvals.agent import PausingAgent
-from ._approvals.decisions import abandon_turn, deny_call, waiting_call
-from ._approvals.steps import WAITING as WAITING
-from ._approvals.steps import Pending as Pending
-from ._approvals.steps import pausing_agents, pending_calls, unfinished_agents
-from ._approvals.turns import take_turn
-from ._shared.stopping import stoppable, until_cancelled
+from ._approvals.guarded_run import run_guarded
+from ._approvals.pausing_agent import PausingAgent
+from ._approvals.unfinished_turn import WAITING as WAITING
+from ._approvals.unfinished_turn import Pending as Pending
+from ._approvals.unfinished_turn import (
+    abandon_turn,
+    deny_call,
+    pausing_agents,
+    pending_calls,
+    unfinished_agents,
+    waiting_call,
+)
 
 _Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
@@ -52,9 +60,9 @@ async def run(
     async def run_plainly(token: CancellationToken) -> TaskResult:
         return await target.run(task=task, cancellation_token=token, **options)
 
-    if pausing_agents(target):
-        return await until_cancelled(take_turn(target, task, ignore, **options), cancellation_token)
-    return await until_cancelled(stoppable(target, run_plainly), cancellation_token)
+    if pausing_agents(tree := tree_of(target)):
+        return await until_cancelled(run_guarded(tree, task, ignore, **options), cancellation_token)
+    return await until_cancelled(stoppable(tree, run_plainly), cancellation_token)
 
 
 async def run_stream(
@@ -75,7 +83,7 @@ async def run_stream(
         if not isinstance(target, Team):  # As in AutoGen, only a lone agent waits for its reader.
             await items.join()
 
-    work = take_turn(target, task, hand_over, **options)
+    work = run_guarded(tree_of(target), task, hand_over, **options)
     turn = asyncio.create_task(until_cancelled(work, cancellation_token))
     turn.add_done_callback(items.put_nowait)
     try:
@@ -90,12 +98,12 @@ async def run_stream(
 
 def pending(target: ChatAgent | Team) -> list[Pending]:
     """Return the calls that wait for a decision."""
-    return pending_calls(target)
+    return pending_calls(tree_of(target))
 
 
 def approve(target: ChatAgent | Team, id: str) -> None:
     """Let the call run, at the next run(target). Raise StateError if this id does not wait."""
-    waiting_call(target, id).approve()
+    waiting_call(tree_of(target), id).approve()
 
 
 def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
@@ -104,12 +112,12 @@ def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
     Raise StateError if no call waits under the id, and ValueError if the reason has more than
     2,000 characters.
     """
-    deny_call(waiting_call(target, id), reason)
+    deny_call(waiting_call(tree_of(target), id), reason)
 
 
 def is_unfinished(target: ChatAgent | Team) -> bool:
     """Return whether a turn has paused or was cut short. Then the target takes no new task."""
-    return bool(unfinished_agents(target))
+    return bool(unfinished_agents(tree_of(target)))
 
 
 async def abandon(target: ChatAgent | Team) -> None:
@@ -117,4 +125,4 @@ async def abandon(target: ChatAgent | Team) -> None:
 
     A result that the model has not accepted yet is cut to 10,000 characters.
     """
-    await abandon_turn(target)
+    await abandon_turn(tree_of(target))

@@ -9,21 +9,26 @@ from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 
-from _state_persistence.documents import METADATA_FIELD, Json, parse
+from _state_persistence.autogen_internals.teams import speaking_name_of
 from _state_persistence.errors import as_state_errors
-from _state_persistence.loading import check_unused, load_document
-from _state_persistence.losses import Place
-from _state_persistence.pairs import pairs_of
-from _state_persistence.parts import Part, part_of
-from _state_persistence.states import OtherTeamError, differences, moves
-from _state_persistence.text import to_json
+from _state_persistence.live_tree import Node, Place, tree_of
+from _state_persistence.restore_plan import pairs_of
+from _state_persistence.saved_tree import SavedState, parse, to_json
+from _state_persistence.snapshot import check_unused, load_into
+from _state_persistence.tool_state import with_extras
+from _state_persistence.validation import OtherTeamError, differences, moves
 from state_persistence import StandIn, StateError, run_program, snapshot
 
-from ._change_team.classes import adopt
-from ._change_team.documents import read_document, saved_names
-from ._change_team.names import Renamed, rename, renames_that_apply
-from ._change_team.places import check_given_up, move_data, rename_inner_agents
-from ._change_team.seats import leavers_with_data, reseat
+from ._change_team.members import change_members, leavers_with_data
+from ._change_team.renames import (
+    Renamed,
+    accept_class,
+    check_given_up,
+    move_data,
+    rename,
+    rename_inner_agents,
+    renames_that_apply,
+)
 
 _INNER_TEAM = (
     " An inner team's participants cannot change. Give a new name to the tool or the participant"
@@ -46,54 +51,54 @@ async def carry_over(
         check_given_up(lost, new, renamed or {})
         changes.extend(f"{place} was dropped" for place in lost)
 
-    document, part = read_document(data), await part_of(target)
-    await check_unused(part)
+    saved, tree = parse(data, "carry_over"), await with_extras(tree_of(target))
+    if not saved.setups:
+        raise StateError(
+            "this is no snapshot. A bare state does not show the order of its participants, "
+            "so load it into the old team and take a snapshot of that."
+        )
+    await check_unused(tree)
     try:
         with as_state_errors("the state is malformed"):
-            changes = await _rewrite(document, part, renamed or {})
-            data = to_json(document)  # Some lists of the document stand in several places.
-        await load_document(part, *parse(data), allow_changes=True, judge=give_up)
+            changes = await _rewrite(saved, tree, renamed or {})
+            data = to_json(saved.json)  # Some of its messages now stand in several places.
+        await load_into(tree, parse(data), allow_changes=True, on_losses=give_up)
     except OtherTeamError as error:  # Its own advice is to use this recipe.
         raise StateError(error.fault + _INNER_TEAM) from error
     return list(dict.fromkeys(changes))
 
 
-async def _rewrite(document: Json, part: Part, renamed: Renamed) -> list[str]:
-    """Change the document to what the target would have saved, and return the changes in words."""
-    old, new = saved_names(document), await _names(part.target)
+async def _rewrite(saved: SavedState, tree: Node, renamed: Renamed) -> list[str]:
+    """Change the snapshot to what the target would have saved, and return the changes in words."""
+    own = saved.setups[0]
+    old = list(own["participants"]) if saved.is_team else [own["name"]]
+    new = [member.name for member in tree.members] if tree.is_team else [tree.name]
     renames = renames_that_apply(renamed, old, new)
     kept = [renames.get(name, name) for name in old]
     changes = [f"{before} was renamed to {after}" for before, after in renames.items()]
-    if isinstance(part.target, Team) and (renames or kept != new):
-        await _check_kind(document, part.target)
+    if tree.is_team and (renames or kept != new):
+        await _check_kind(saved, tree.target)
     if renames:
-        rename(document, renames)
-    if isinstance(part.target, Team) and kept != new:
-        leavers = leavers_with_data(document, part.target, new)
-        newcomers = [Place("participant", name, part.name) for name in new if name not in kept]
+        rename(saved, renames)
+    if tree.is_team and kept != new:
+        leavers = leavers_with_data(saved, tree.target, new)
+        newcomers = [Place("participant", name, tree.name) for name in new if name not in kept]
         changes += differences(kept, new) + moves(kept, new)
-        changes += await reseat(document, part.target, kept, new)
+        changes += await change_members(saved, tree.target, kept, new)
         check_given_up(leavers, newcomers, renamed)
-    for pair in pairs_of(part, document, document[METADATA_FIELD]["setup"]):
-        changes += await adopt(pair)
+    for pair in pairs_of(tree, saved):
+        changes += await accept_class(pair)
         changes += move_data(pair, renamed)
         rename_inner_agents(pair, renamed, done=renames)
     return changes
 
 
-async def _names(target: ChatAgent | Team) -> list[str]:
-    if not isinstance(target, Team):
-        return [target.name]
-    return list((await target.save_state())["agent_states"])[:-1]  # The last is the manager.
-
-
-async def _check_kind(document: Json, team: Team) -> None:
-    saved, kind = document[METADATA_FIELD]["setup"][0]["kind"], type(team).__name__
+async def _check_kind(saved: SavedState, team: Team) -> None:
+    saved_kind, kind = saved.setups[0]["kind"], type(team).__name__
     if not isinstance(team, RoundRobinGroupChat | SelectorGroupChat | Swarm):
         raise StateError(f"the participants of a {kind} cannot be changed.")
-    *_, manager = (await team.save_state())["agent_states"]
-    if manager not in document.get("agent_states", ()):
-        raise StateError(f"the state belongs to {saved}, not to {kind}.")
+    if speaking_name_of(team) not in saved.entries:
+        raise StateError(f"the state belongs to {saved_kind}, not to {kind}.")
 
 
 # ---- The demo ----

@@ -10,8 +10,8 @@ import re
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from autogen_agentchat import conditions
 from autogen_agentchat.agents import AssistantAgent
@@ -20,21 +20,20 @@ from autogen_agentchat.messages import BaseChatMessage, HandoffMessage
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, RoundRobinGroupChat, Swarm
 from autogen_core import CancellationToken
 
-from _state_persistence import disk
+from _state_persistence import files
+from _state_persistence.autogen_internals.stopping import stoppable, until_cancelled
 from _state_persistence.autogen_internals.teams import (
     max_turns_of,
     participant_names_of,
     termination_of,
 )
-from _state_persistence.blocks import open_block
-from _state_persistence.locks import check_not_nested, locked
-from _state_persistence.memories import update_facts
+from _state_persistence.block import Store, open_block
+from _state_persistence.files import check_not_nested, locked
+from _state_persistence.live_tree import AnyTarget, Build, Node, build_tree
 from _state_persistence.sharing import counting_conditions
-from _state_persistence.targets import AnyTarget, Build
-from state_persistence import StandIn, StateError, ask, build_agent, load, run_program, save
+from state_persistence import StandIn, StateError, ask, build_agent, run_program
 
-from ._approvals.steps import pausing_agents, unfinished_agents
-from ._shared.stopping import stoppable, until_cancelled
+from ._approvals.unfinished_turn import pausing_agents, unfinished_agents
 
 _NAME = re.compile(r"checkpoint-[0-9]{6,}(?:-ended)?\.json")
 # Only the text of a stop_reason tells a pause from an end.
@@ -58,26 +57,16 @@ async def checkpointed(
     stay. `allow_changes` and the errors are as in session().
     """
     folder = _checked(folder, keep)
-    unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
-
-    async def store_within(data: bytes) -> None:
-        nonlocal unfinished
-        unfinished = unfinished or _next_path(folder)
-        await disk.store(unfinished, data)
-
     async with _lock(folder):
-        source = _newest(folder) if at is None else Path(at)
-        async with open_block(build, folder, source is None, store_within) as target:
-            if source:
-                await load(target, source, allow_changes=allow_changes)
-                update_facts(target, allow_changes=allow_changes)
-                unfinished = _if_newest(source, folder) if unfinished_agents(target) else None
+        store = _FolderStore(folder, _newest(folder) if at is None else Path(at), keep)
+        tree = await build_tree(build)
+        async with open_block(tree, store, allow_changes=allow_changes):
+            if store.source and unfinished_agents(tree):
+                store.unfinished = _if_newest(store.source, folder)
             # A look at a run that has ended, or a fork of it, must not make run_turns go on.
-            last_state = await target.save_state() if _has_ended(source) else None
-            yield target
-            ended = last_state is not None and last_state == await target.save_state()
-            await save(target, unfinished or _next_path(folder, ended))
-            _prune(folder, keep)
+            last_state = await tree.target.save_state() if _has_ended(store.source) else None
+            yield tree.target
+            store.ends_a_run = bool(last_state) and last_state == await tree.target.save_state()
 
 
 def history(folder: str | Path) -> list[Path]:
@@ -113,21 +102,17 @@ async def run_turns(
     async def take_turn(task: _Task, is_first: bool) -> tuple[TaskResult | None, bool]:
         """Return the turn's result, if the run had one left, and whether the run has ended."""
         async with _lock(folder):
-            source = _newest(folder)
+            store = _FolderStore(folder, _newest(folder), keep)
             # A new team for each turn, since another process may have taken the last one.
-            async with open_block(build, folder, is_new=source is None) as team:
-                if is_first:
-                    _check_team(team)
-                if task is None and _has_ended(source):
-                    return None, True
-                if source:
-                    await load(team, source, allow_changes=allow_changes)
-                    update_facts(team, allow_changes=allow_changes)
-                result = await stoppable(team, lambda t: team.run(task=task, cancellation_token=t))
-                ended = _is_the_end(team, result)
-                await save(team, _next_path(folder, ended))
-                _prune(folder, keep)
-                return result, ended
+            team = (tree := await build_tree(build)).target
+            if is_first:
+                _check_team(tree)
+            if task is None and _has_ended(store.source):
+                return None, True
+            async with open_block(tree, store, allow_changes=allow_changes):
+                result = await stoppable(tree, lambda t: team.run(task=task, cancellation_token=t))
+                store.ends_a_run = _is_the_end(team, result)
+            return result, store.ends_a_run
 
     for number in range(limit):
         check_not_nested(folder)  # Here, since the turn is a task of its own.
@@ -143,6 +128,28 @@ async def run_turns(
 # ---- The folder ----
 
 
+@dataclass
+class _FolderStore(Store):
+    conversation: Path
+    source: Path | None  # The checkpoint to start from.
+    keep: int | None
+    unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
+    ends_a_run: bool = False
+
+    def read(self) -> bytes | None:
+        return files.read(self.source) if self.source else None
+
+    async def write(self, data: bytes, is_last: bool) -> None:
+        self.unfinished = self.unfinished or _next_path(self.conversation, self.ends_a_run)
+        await files.write_in_a_thread(self.unfinished, data)
+        if is_last and self.keep:
+            for old in history(self.conversation)[: -self.keep]:
+                old.unlink(missing_ok=True)
+
+    def error_prefix(self, action: str) -> str:
+        return f"Cannot {action} {self.source if action == 'load' else self.conversation}: "
+
+
 def _checked(folder: str | Path, keep: int | None) -> Path:
     if keep is not None and keep < 1:
         raise ValueError("keep must be at least 1, or None to keep every checkpoint")
@@ -156,16 +163,11 @@ def _lock(folder: Path) -> AbstractAsyncContextManager[None]:
     return locked(folder, folder / "checkpoints.lock")
 
 
-def _next_path(folder: Path, ended: bool = False) -> Path:
+def _next_path(folder: Path, ended: bool) -> Path:
     newest = _newest(folder)
     number = _number(newest) + 1 if newest else 1
     # The mark is in the name, so that one rename stores both the turn and the end of the run.
     return folder / f"checkpoint-{number:06}{'-ended' if ended else ''}.json"
-
-
-def _prune(folder: Path, keep: int | None) -> None:
-    for old in history(folder)[:-keep] if keep else []:
-        old.unlink(missing_ok=True)
 
 
 def _if_newest(unfinished: Path, folder: Path) -> Path:
@@ -194,8 +196,9 @@ def _has_ended(path: Path | None) -> bool:
 # ---- The team ----
 
 
-def _check_team(team: Any) -> None:
-    for agent in pausing_agents(team):
+def _check_team(tree: Node) -> None:
+    team = tree.target
+    for agent in pausing_agents(tree):
         raise StateError(f"{agent.name} can pause, and run_turns cannot. Use checkpointed.")
     if isinstance(team, MagenticOneGroupChat):
         raise StateError(f"{team.name} is Magentic-One, which cannot go on without a new task.")

@@ -9,21 +9,19 @@ from datetime import timedelta
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from _state_persistence.blocks import open_block
-from _state_persistence.documents import parse
+from _state_persistence.block import Load, open_block
 from _state_persistence.errors import as_state_errors
-from _state_persistence.targets import AnyTarget, Build
-from state_persistence import StateError, snapshot
+from _state_persistence.live_tree import AnyTarget, Build, build_tree
+from _state_persistence.saved_tree import check_is_autogens, parse
+from state_persistence import StateError
 
-from ._approvals.steps import pending_if_unfinished
-from ._chats.states import Follower
-from ._database.chats import Chat, check_user, ids_of, read_row
-from ._database.expiry import expire
+from ._approvals.unfinished_turn import pending_if_unfinished
+from ._chats.public_state import StateReading
+from ._database.deletes import delete, expire
 from ._database.holds import holding
 from ._database.migrations import POOL_SIZE, open_engine
-from ._database.writes import Writer, delete, replace
-from ._shared.loading import Load, restore_or_load
-from ._shared.states import check_is_autogens, unfinished_states
+from ._database.reads import Chat, check_user, ids_of, read_row
+from ._database.writes import ChatStore, Writer, replace
 
 
 @asynccontextmanager
@@ -43,23 +41,24 @@ async def db_session(
     Raise StateError if the row cannot be resumed or saved exactly, and SQLAlchemy's errors.
     """
 
-    async def store(data: bytes, is_last: bool = False) -> None:
-        news = await follower.news() if follower and writer.is_recorded else None
-        await writer.save_a_block(data, pending_if_unfinished(target), news, is_last)
-        if follower:
-            follower.stored()
+    stored: StateReading | None = None
 
-    chat, follower = Chat(engine, id, user), None
+    async def write(data: bytes, is_last: bool) -> None:
+        nonlocal stored
+        reading = await StateReading.of(tree) if writer.is_recorded else None
+        news = reading.news_since(stored) if reading and stored else None
+        await writer.save_a_block(data, pending_if_unfinished(tree), news, is_last)
+        stored = reading
+
+    chat = Chat(engine, id, user)
     async with holding(chat) as hold:
         row = await read_row(chat, with_state=True)
-        writer = Writer(chat, row, hold)
-        async with open_block(build, chat.conversation, row is None, store) as target:
-            if row is not None:
-                await restore_or_load(target, row.state, load, allow_changes=allow_changes)
+        writer, tree = Writer(chat, row, hold), await build_tree(build)
+        store = ChatStore(chat, writer.state, write)
+        async with open_block(tree, store, allow_changes=allow_changes, load=load):
             if writer.is_recorded:  # The chat is also served, so its public messages go on.
-                follower = await Follower.of(target)
-            yield target
-            await store(await snapshot(target), is_last=True)
+                stored = await StateReading.of(tree)
+            yield tree.target
 
 
 async def open_database(url: str, *, pool_size: int = POOL_SIZE) -> AsyncEngine:
@@ -114,8 +113,7 @@ async def db_expire(engine: AsyncEngine, idle: timedelta) -> int:
 
 
 def _check_writable(data: bytes) -> None:
-    state, setups = parse(data, "db_write")
-    check_is_autogens(state, setups)
+    check_is_autogens(saved := parse(data, "db_write"))
     with as_state_errors("the state is malformed"):
-        if unfinished_states(state):
+        if saved.paused_agents:
             raise StateError("the state holds an unfinished turn, whose tools could run twice.")

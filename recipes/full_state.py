@@ -17,14 +17,13 @@ from autogen_agentchat.tools import AgentTool
 from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, LLMMessage, UserMessage
 
-from _state_persistence.custom import check_savable
-from _state_persistence.documents import EXTRAS_FIELD, METADATA_FIELD, State
-from _state_persistence.loading import load_document
-from _state_persistence.parts import with_only_extras
-from _state_persistence.saving import save_extras
+from _state_persistence.autogen_internals.agents import inner_team_of
+from _state_persistence.live_tree import Node, Target, tree_of
+from _state_persistence.own_classes import check_savable
+from _state_persistence.saved_tree import EXTRAS_FIELD, SavedState, State, to_json
+from _state_persistence.snapshot import load_into, reload, save_extras
+from _state_persistence.tool_state import with_extras
 from state_persistence import StandIn, ask, run_program, snapshot
-
-from ._shared.loading import reload
 
 
 class _Full:
@@ -35,16 +34,17 @@ class _Full:
 
     async def save_state(self: Any) -> State:
         state = await self._save_own_state()
-        part = await with_only_extras(self)
-        check_savable(part)
-        return {**state, EXTRAS_FIELD: await save_extras(part)}
+        node = await _with_only_extras(self)
+        check_savable(node)
+        return {**state, EXTRAS_FIELD: await save_extras(node)}
 
     async def load_state(self: Any, state: State) -> None:
         await self._load_own_state(state)
         if EXTRAS_FIELD in state:
             # There is no way to pass allow_changes in, so an inner prompt or tool may change.
-            part, extras = await with_only_extras(self), {EXTRAS_FIELD: state[EXTRAS_FIELD]}
-            await load_document(part, deepcopy(extras), [], allow_changes=True, only_extras=True)
+            extras = SavedState({EXTRAS_FIELD: deepcopy(state[EXTRAS_FIELD])})
+            node = await _with_only_extras(self)
+            await load_into(node, extras, allow_changes=True, only_extras=True)
 
     async def _save_own_state(self) -> Any:
         return await super().save_state()  # type: ignore[misc]
@@ -73,14 +73,25 @@ class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
     """Also saves its model context, and all that a snapshot of its team holds."""
 
     async def _save_own_state(self) -> State:
-        team = json.loads(await snapshot(self._team))
+        team = json.loads(await snapshot(inner_team_of(self)))
         return SocietyOfMindAgentState(inner_team_state=team).model_dump()
 
     async def _load_own_state(self, state: State) -> None:
-        if METADATA_FIELD in state["inner_team_state"]:
-            await reload(self._team, json.dumps(state["inner_team_state"]).encode())
+        team = inner_team_of(self)
+        if (saved := SavedState(dict(state)).member(team.name)).setups:
+            await reload(team, to_json(saved.json))
         else:
             await super()._load_own_state(state)
+
+
+async def _with_only_extras(target: Target) -> Node:
+    """Return the target's node without its members, which save themselves."""
+    node = tree_of(target)
+    node.members = []
+    await with_extras(node, lists_tools=False)
+    for _label, sub_agent in node.sub_agents:
+        await with_extras(sub_agent)
+    return node
 
 
 # ---- The demo ----

@@ -26,7 +26,8 @@ from autogen_core.models import (
 )
 from pydantic import BaseModel, NonNegativeInt
 
-from _state_persistence.text import reject_lone_surrogates
+from _state_persistence.autogen_internals.agents import messages_of
+from _state_persistence.repair import reject_lone_surrogates
 from state_persistence import StandIn, ask, restore, run_program, snapshot
 
 _TURNS_IN_A_REQUEST = 50
@@ -66,7 +67,7 @@ class RecentTurns(ChatCompletionContext):
         self._summary: _Summary | None = None
 
     async def get_messages(self) -> list[LLMMessage]:
-        starts = _turn_starts(self._messages)
+        starts = _turn_starts(messages_of(self))
         first = self._first_that_fits(starts)
         shown = self._window(first, starts)
         if self.summarizer:
@@ -85,13 +86,13 @@ class RecentTurns(ChatCompletionContext):
         def fits(first: int) -> bool:
             return sum(map(_length, self._window(first, starts))) <= limit
 
-        inputs = _inputs(self._messages, starts[-1], len(self._messages))
+        inputs = _inputs(messages_of(self), starts[-1], len(messages_of(self)))
         cuts = recent + [index + 1 for index in inputs[:-1]]
         # The last cut keeps only the newest input and what follows it, whether that fits or not.
         return cuts[bisect_left(cuts[:-1], True, key=fits)]
 
     def _window(self, first: int, starts: list[int]) -> list[LLMMessage]:
-        messages, current = self._messages, max(first, starts[-1])
+        messages, current = messages_of(self), max(first, starts[-1])
         shown = _without_memory(messages[first:current]) + _with_newest_memory(messages[current:])
         end_of_turn = next((start for start in starts if start > first), len(messages))
         if _inputs(messages, first, end_of_turn):
@@ -106,7 +107,9 @@ class RecentTurns(ChatCompletionContext):
         for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
             end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
             summary = self._summary
-            for piece in _pieces(self._messages[covered:end], self._max_characters or sys.maxsize):
+            for piece in _pieces(
+                messages_of(self)[covered:end], self._max_characters or sys.maxsize
+            ):
                 summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
             self._summary, covered = summary, end
 

@@ -9,25 +9,46 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat import messages as chat
+from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
 from autogen_agentchat.base import ChatAgent, Team
-from autogen_core.model_context import ChatCompletionContextState
+from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
+from autogen_core.model_context import ChatCompletionContext, ChatCompletionContextState
 from pydantic import BaseModel
 
-from _state_persistence.history import check_history
+from _state_persistence.autogen_internals.agents import (
+    handoff_targets_of,
+    holds_messages,
+    inherits,
+    memories_of,
+    model_context_of,
+    runner_of,
+    stateful_tools_of,
+    workbenches_of,
+)
+from _state_persistence.autogen_internals.teams import (
+    has_selector_func,
+    message_factory_of,
+    participants_of,
+    speaking_name_of,
+)
+from _state_persistence.errors import printable
 from _state_persistence.images import keeping_images
-from _state_persistence.text import printable, to_json
-from state_persistence import restore
+from _state_persistence.live_tree import tree_of
+from _state_persistence.repair import check_history
+from _state_persistence.saved_tree import Json, SavedState, to_json
+from _state_persistence.tool_state import has_state
+from state_persistence import StateError, restore
 
 from . import approvals, full_state
-from ._replay.contexts import is_a_context, read_context
+from ._replay.histories import fill_team, history_of, is_a_context, read_context
 from ._replay.reader import read_rows
-from ._replay.rows import Cast, Fields, as_table
-from ._replay.states import context_within, fill_team, history_of
-from ._replay.targets import cast_of, doubts_about, has_tool_state
-from ._replay.turns import assign_turns
+from ._replay.rows import Participants, as_table
+from ._replay.speakers import assign_turns
 
 _KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent, approvals.AssistantAgent)
+_FACTORY = chat.MessageFactory()
+_TEAMS = {RoundRobinGroupChat: "round robin", SelectorGroupChat: "selector", Swarm: "swarm"}
 
 
 async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | BaseModel]) -> None:
@@ -36,11 +57,11 @@ async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | Ba
     `rows` are AutoGen's messages, their dumps, or rows such as those of Chat Completions. Raise
     StateError, and leave the target as it was, if a row cannot be read rightly.
     """
-    cast, agents = await cast_of(target)
-    cast.needs_approval = _tools_that_need_approval(agents)
-    doubts = await doubts_about(target, agents, _KNOWN_CLASSES)
+    participants, agents = await _participants_of(target)
+    participants.needs_approval = _tools_that_need_approval(agents)
+    doubts = await _doubts_about(target, agents)
     with keeping_images():
-        state, histories = await _filled_state(target, as_table(rows), cast, agents, doubts)
+        state, histories = await _filled_state(target, as_table(rows), participants, agents, doubts)
         await _warn(target.name, agents, doubts)
         await restore(target, to_json(state, fast=True))
         for name, history in histories.items():
@@ -59,30 +80,32 @@ def _tools_that_need_approval(agents: dict[str, AssistantAgent]) -> set[tuple[st
 
 async def _filled_state(
     target: ChatAgent | Team,
-    table: list[Fields],
-    cast: Cast,
+    table: list[Json],
+    participants: Participants,
     agents: dict[str, AssistantAgent],
     doubts: list[str],
-) -> tuple[Fields, dict[str, list[Fields]]]:
+) -> tuple[Json, dict[str, list[Json]]]:
     """Return the target's state with the log in it, and the histories that it has no place for."""
-    state = json.loads(json.dumps(await target.save_state()))
-    contexts = {name: context_within(state, name) for name in agents}
+    state = SavedState(json.loads(json.dumps(await target.save_state())))
+    contexts = {
+        name: (state.member(name) if state.is_team else state).context or {} for name in agents
+    }
     if is_a_context(table):
-        histories = {target.name: read_context(table, cast)}
+        histories = {target.name: read_context(table, participants)}
         contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
     else:
-        log = assign_turns(read_rows(table, cast, doubts), cast, doubts)
-        if cast.kind == "agent":
+        log = assign_turns(read_rows(table, participants, doubts), participants, doubts)
+        if participants.kind == "agent":
             histories = {target.name: await history_of(target.name, log, doubts)}
         else:
-            histories = await fill_team(state, log, cast, agents, doubts)
+            histories = await fill_team(state, log, participants, agents, doubts)
     for name, context in contexts.items():
         if "messages" in context:
             context["messages"] += histories.pop(name)
-    return state, histories
+    return state.json, histories
 
 
-async def _add_messages(agent: AssistantAgent, history: list[Fields]) -> None:
+async def _add_messages(agent: AssistantAgent, history: list[Json]) -> None:
     """Fill a model context whose state is of its own design."""
     check_history(agent.name, history, mend=True)
     for message in ChatCompletionContextState.model_validate({"messages": history}).messages:
@@ -92,7 +115,75 @@ async def _add_messages(agent: AssistantAgent, history: list[Fields]) -> None:
 async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
     causes = [(name, doubt) for doubt in dict.fromkeys(doubts)]
     for agent in agents.values():
-        if await has_tool_state(agent):
+        if any([await has_state(workbench) for workbench in workbenches_of(agent)]):
             causes.append((agent.name, "a log does not restore the state of its tools"))
     for who, cause in causes:
         warnings.warn(f"The replay of {who} may not be exact: {printable(cause)}.", stacklevel=3)
+
+
+# ---- What replay needs to know of its target ----
+
+
+async def _participants_of(target: Any) -> tuple[Participants, dict[str, AssistantAgent]]:
+    kind = next((name for team, name in _TEAMS.items() if isinstance(target, team)), "agent")
+    members = [target] if kind == "agent" else participants_of(target)
+    agents = {}
+    for member in members:
+        if isinstance(member, UserProxyAgent) and kind != "agent":
+            continue
+        if not isinstance(member, AssistantAgent):
+            what = f"{member.name}, a {type(member).__name__}"
+            raise StateError(f"A log cannot describe {what}. Use a snapshot.")
+        if holds_messages(member.model_context):
+            raise StateError(f"{member.name} already holds a conversation. Build a new one.")
+        agents[member.name] = member
+
+    tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
+    parse = _parse_alone if kind == "agent" else message_factory_of(target).create
+    return Participants(kind, [member.name for member in members], tools, parse), agents
+
+
+async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> list[str]:
+    """Say what the target keeps that no log shows."""
+    doubts = []
+    if has_selector_func(target):
+        doubts.append("a log does not say which speakers the selector_func chose")
+    owners = {}
+    if isinstance(target, SelectorGroupChat):
+        owners[id(model_context_of(target))] = "the selector"
+    for name, agent in agents.items():
+        if memories_of(agent):
+            doubts.append(f"a log does not restore {name}'s memory")
+        if type(agent) not in _KNOWN_CLASSES:
+            doubts.append(f"{name} is a subclass, which may keep more than a log shows")
+        if await _keeps_more_than_messages(agent.model_context):
+            doubts.append(
+                f"{name} has a custom model context, which may keep more than a log shows"
+            )
+        owner = owners.setdefault(id(agent.model_context), name)
+        if owner != name:
+            doubts.append(f"{name} shares a model context with {owner}")
+    return doubts
+
+
+async def _keeps_more_than_messages(context: ChatCompletionContext) -> bool:
+    has_own_add = not inherits(context, ChatCompletionContext.add_message)
+    return has_own_add or (await context.save_state()).keys() != {"messages"}
+
+
+async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {name: [] for name in handoff_targets_of(agent)}
+    for workbench in workbenches_of(agent):
+        names |= {schema["name"]: [] for schema in await workbench.list_tools()}
+        for tool in stateful_tools_of(workbench):
+            if runner := runner_of(tool):
+                within = [speaking_name_of(node.target) for node in tree_of(runner).walk()]
+                names[tool.name] = list(dict.fromkeys(within))
+    return names
+
+
+def _parse_alone(row: Json) -> chat.BaseChatMessage | chat.BaseAgentEvent:
+    """Read a dump for a lone agent. Of a structured message, it needs only the JSON."""
+    if row["type"].startswith("StructuredMessage"):
+        row = {**row, "type": "TextMessage", "content": to_json(row["content"], fast=True).decode()}
+    return _FACTORY.create(row)

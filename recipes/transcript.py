@@ -15,21 +15,16 @@ from typing import Any
 from autogen_agentchat.messages import MessageFactory
 from pydantic_core import to_json
 
-from _state_persistence import disk
+from _state_persistence import files
 from _state_persistence.autogen_internals.teams import message_classes_of
-from _state_persistence.documents import UNFINISHED_FIELD, Setup, parse
-from _state_persistence.errors import REPLAY_IT, UPGRADE_IT, as_state_errors
-from _state_persistence.history import EMPTY_REPLY, mend_message
+from _state_persistence.errors import REPLAY_IT, UPGRADE_IT, as_state_errors, printable, with_prefix
 from _state_persistence.images import mime_type_of
-from _state_persistence.text import printable
+from _state_persistence.repair import EMPTY_REPLY, mend_message
+from _state_persistence.saved_tree import Json, SavedState, check_is_autogens, parse, said_in_public
 from state_persistence import StateError, run_program
-
-from ._shared.speakers import said_in_public
-from ._shared.states import check_is_autogens
 
 _LOG = re.compile(rb"SQLite format 3|.*\}\r?\n\{")  # A database, or an object on each line.
 _FACTORY = MessageFactory()
-_Json = dict[str, Any]
 
 
 def transcript(data: bytes, agent: str | None = None) -> list[dict[str, Any]]:
@@ -41,23 +36,23 @@ def transcript(data: bytes, agent: str | None = None) -> list[dict[str, Any]]:
     return [row for _speaker, row in _rows_by_speaker(data, agent, mend=True)]
 
 
-def _rows_by_speaker(data: bytes, agent: str | None, *, mend: bool) -> list[tuple[str, _Json]]:
+def _rows_by_speaker(data: bytes, agent: str | None, *, mend: bool) -> list[tuple[str, Json]]:
     """Return each row with its speaker. This works on dumps, so it never unpacks an image."""
     try:
-        state, setups = parse(data, "transcript")
+        state = parse(data, "transcript")
     except StateError as error:
         if isinstance(data, bytes) and _LOG.match(data):
             raise StateError(f"{error}{REPLAY_IT}") from error
         raise
-    check_is_autogens(state, setups)
+    check_is_autogens(state)
     with as_state_errors("the state is malformed", hint=UPGRADE_IT):
-        if state.get("type") != "TeamState":
-            messages = _of_a_lone_agent(state, setups, agent)
+        if state.type != "TeamState":
+            messages = _of_a_lone_agent(state, agent)
         elif agent is None:
             messages = _of_a_team(state)
         else:
             messages = _of_a_participant(state, agent)
-        is_a_request = state.get("type") != "TeamState" or agent is not None
+        is_a_request = state.type != "TeamState" or agent is not None
         if mend and is_a_request:
             for message in messages:
                 mend_message(message)
@@ -66,32 +61,30 @@ def _rows_by_speaker(data: bytes, agent: str | None, *, mend: bool) -> list[tupl
         ]
 
 
-def _of_a_lone_agent(state: _Json, setups: list[Setup], agent: str | None) -> list[_Json]:
-    if not setups:  # A bare state does not name its agent.
+def _of_a_lone_agent(state: SavedState, agent: str | None) -> list[Json]:
+    if not state.setups:  # A bare state does not name its agent.
         return _history(state, "the agent")
-    name = setups[0]["name"]
+    name = state.setups[0]["name"]
     if agent not in (None, name):
         raise StateError(f"the state belongs to {name!r}, not to {agent!r}.")
     return _history(state, repr(name))
 
 
-def _of_a_participant(state: _Json, agent: str) -> list[_Json]:
-    seats = {name: seat for name, seat in state["agent_states"].items() if "agent_state" in seat}
-    if agent not in seats:
-        raise StateError(f"the team has no participant {agent!r}, only {list(seats)}.")
-    messages = _history(seats[agent]["agent_state"], repr(agent))
-    if seats[agent]["agent_state"].get(UNFINISHED_FIELD):  # Then it has read its buffer.
+def _of_a_participant(state: SavedState, agent: str) -> list[Json]:
+    if agent not in state.participants:
+        raise StateError(f"the team has no participant {agent!r}, only {state.participants}.")
+    messages = _history(state.member(agent), repr(agent))
+    if state.member(agent).is_unfinished:  # Then it has read its buffer.
         return messages
-    for unread in seats[agent]["message_buffer"]:
+    for unread in state.entries[agent].unread:
         handed = unread.get("context", []) if unread["type"] == "HandoffMessage" else []
         messages += [*handed, _as_heard(unread)]
     return messages
 
 
-def _of_a_team(state: _Json) -> list[_Json]:
-    [manager] = [each for each in state["agent_states"].values() if "message_thread" in each]
+def _of_a_team(state: SavedState) -> list[Json]:
     messages = []
-    for dump in said_in_public(manager["message_thread"], _FACTORY):
+    for dump in said_in_public(state.thread, _FACTORY):
         # AutoGen's own events are gone. This one's class is not at hand, and it may be private.
         if dump["type"].endswith("Event"):
             _doubt(f"it leaves out a {dump['type']!r}, which may be an event or a chat message")
@@ -100,21 +93,17 @@ def _of_a_team(state: _Json) -> list[_Json]:
     return messages
 
 
-def _history(state: _Json, name: str) -> list[_Json]:
-    turn = state.get(UNFINISHED_FIELD)
-    context = (turn or state).get("llm_context")
-    if state.get("type") == "BaseState":  # Such as a CodeExecutorAgent's.
-        context = state.get("full_state", {}).get("model_context")
-    if context is None:
+def _history(state: SavedState, name: str) -> list[Json]:
+    if (context := state.context) is None:
         raise StateError(f"the state holds no model context of {name} to read as a request.")
     messages = list(context["messages"])
-    if turn:  # The context gets its step's results only when each call has one.
-        results = [call["result"] for call in turn["step"]["calls"] if call.get("result")]
+    if state.is_unfinished:  # The context gets its step's results only when each call has one.
+        results = state.unfinished_results
         messages.append({"type": "FunctionExecutionResultMessage", "content": results})
     return messages
 
 
-def _as_heard(dump: _Json) -> _Json:
+def _as_heard(dump: Json) -> Json:
     """Return what an agent adds to its context when it reads the message."""
     kind, content = dump["type"], dump.get("content")
     is_known = kind in message_classes_of(_FACTORY)
@@ -129,7 +118,7 @@ def _doubt(cause: str) -> None:
     warnings.warn(f"The transcript may not be exact: {cause}.", stacklevel=6)
 
 
-def _rows(message: _Json) -> list[_Json]:
+def _rows(message: Json) -> list[Json]:
     """Return the message as AutoGen's OpenAI client sends it."""
     match message["type"], message["content"]:
         case "SystemMessage", str(text):
@@ -151,14 +140,14 @@ def _rows(message: _Json) -> list[_Json]:
     raise ValueError(f"a {message['type']} cannot be read")
 
 
-def _part(part: str | _Json) -> _Json:
+def _part(part: str | Json) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     url = f"data:{mime_type_of(part['data']) or 'image/png'};base64,{part['data']}"
     return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
 
-def _call(call: _Json) -> _Json:
+def _call(call: Json) -> Json:
     function = {"name": call["name"], "arguments": call["arguments"]}
     return {"id": call["id"], "type": "function", "function": function}
 
@@ -166,7 +155,7 @@ def _call(call: _Json) -> _Json:
 # ---- The command ----
 
 
-def _print_dialogue(rows: list[tuple[str, _Json]]) -> None:
+def _print_dialogue(rows: list[tuple[str, Json]]) -> None:
     for speaker, row in rows:
         content = row["content"]
         if isinstance(content, list):
@@ -191,10 +180,8 @@ async def _main() -> None:
     parser.add_argument("--agent", metavar="NAME", help="as this participant of the team sees it")
     parser.add_argument("--json", action="store_true", help="print Chat Completions messages")
     args = parser.parse_args()
-    try:
-        rows = _rows_by_speaker(disk.read(args.file), args.agent, mend=args.json)
-    except StateError as error:
-        raise StateError(f"Cannot read {args.file}: {error}") from error
+    with with_prefix(f"Cannot read {args.file}: "):
+        rows = _rows_by_speaker(files.read(args.file), args.agent, mend=args.json)
     if args.json:
         print(json.dumps([row for _speaker, row in rows], indent=2))
     else:

@@ -12,13 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from _state_persistence import disk
-from _state_persistence.documents import METADATA_FIELD, check_is_state
-from _state_persistence.errors import as_state_errors
-from _state_persistence.text import to_json
+from _state_persistence import files
+from _state_persistence.errors import as_state_errors, with_prefix
+from _state_persistence.saved_tree import METADATA_FIELD, check_is_state, to_json
 from state_persistence import StateError, run_program
 
-from ._shared.old_dumps import OldDumps, with_text_metadata
+from ._old_dumps import OldDumps, with_text_metadata
 
 _MANAGERS = {
     "RoundRobinManagerState": "RoundRobinGroupChatManager",
@@ -126,16 +125,14 @@ async def _main() -> None:
     parser.add_argument("old", type=Path, help="the file to read, which is never modified")
     parser.add_argument("new", type=Path, help="the file to write, which must not exist yet")
     args = parser.parse_args()
-    try:
-        data = disk.read(args.old)
+    with with_prefix(f"Cannot upgrade {args.old}: "):
+        data = files.read(args.old)
         with as_state_errors("it is not JSON"):
             old, place = _unwrap(json.loads(data))
         new = upgrade(old)
-    except StateError as error:
-        raise StateError(f"Cannot upgrade {args.old}: {error}") from error
     data = to_json(new, allow_nan=True)  # A custom state may hold one.
     try:
-        disk.write(args.new.resolve(), data, replace=False)
+        files.write(args.new.resolve(), data, replace=False)
     except FileExistsError:  # It may be OLD under another name, or a chat that has moved on.
         raise StateError(f"Cannot write {args.new}: it exists. Choose another name.") from None
     if place:

@@ -6,28 +6,33 @@ Any worker can serve any turn, because each request builds a fresh target, resto
 database row, runs it, and stores it again. Without --build, it serves the demo's agent.
 """
 
+import argparse
+import asyncio
 import os
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+import uvicorn
 from autogen_core.models import ChatCompletionClient
 from fastapi import FastAPI, params
 from sqlalchemy.ext.asyncio import AsyncEngine
 from uvicorn.importer import import_from_string
 
+from _state_persistence.block import Load
 from state_persistence import build_agent, choose_model, read_env, run_program
 
-from ._chats.service import Build, Service
-from ._shared.loading import Load
-from ._web.command import arguments, serve
-from ._web.routes import make_app
+from ._chats.builder import ServedBuild
+from ._web import WebChats, make_app
 from .database import open_database as open_database
+
+_SECONDS_FOR_READERS = 3  # At a shutdown, once the last turn has ended.
 
 
 def create_service(
-    build: Build,
+    build: ServedBuild,
     engine: AsyncEngine | str,
     *,
     dependencies: Sequence[params.Depends] = (),
@@ -43,8 +48,7 @@ def create_service(
     """
     if isinstance(user, params.Depends):  # As people write the other two.
         user = user.dependency
-    service = Service(build, engine, has_approvers=bool(approvers), load=load)
-    return make_app(service, dependencies, user, approvers)
+    return make_app(WebChats(build, engine, load), dependencies, user, approvers)
 
 
 def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
@@ -52,8 +56,11 @@ def create_app(model: ChatCompletionClient, engine: AsyncEngine) -> FastAPI:
     return create_service(partial(build_agent, model), engine)
 
 
+# ---- The command ----
+
+
 async def _main() -> None:
-    args = arguments()
+    args = _arguments()
     read_env()  # Before the user's module is imported, which may make its model.
     async with AsyncExitStack() as stack:
         if args.build is None:
@@ -66,7 +73,41 @@ async def _main() -> None:
             os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db"
         )
         stack.push_async_callback(engine.dispose)
-        await serve(Service(build, engine), args.host, args.port)
+        if engine.url.database == ":memory:":
+            raise ValueError("DATABASE_URL must name a file: sessions in memory would be lost")
+        await (
+            chats := WebChats(build, engine)
+        ).check()  # uvicorn would report it with a traceback.
+        # No access log: every path holds a session's id.
+        await _Server(
+            uvicorn.Config(make_app(chats), args.host, args.port, access_log=False)
+        ).serve()
+        await asyncio.sleep(0)  # uvicorn passes Ctrl-C on. It must land here, not in the cleanup.
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Serve saved chats over HTTP.")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--build", metavar="MODULE:FUNCTION", help="what makes your agent or team")
+    what.add_argument("--offline", action="store_true", help="use the stand-in model")
+    parser.add_argument("--host", default="127.0.0.1", help="in a container, pass 0.0.0.0")
+    parser.add_argument("--port", type=int, default=8000)
+    return parser.parse_args()
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's own shutdown waits forever for a client that has stopped reading."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        assert isinstance(self.config.app, FastAPI)
+        stopping, idle_seconds = asyncio.create_task(super().shutdown(sockets)), 0
+        while not stopping.done():
+            await asyncio.wait([stopping], timeout=1)
+            idle_seconds = 0 if self.config.app.state.chats.has_running_turns else idle_seconds + 1
+            if idle_seconds >= _SECONDS_FOR_READERS:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        await stopping
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def test_the_wheel_works_beside_a_users_own_recipes_and_names_what_it_has(instal
     assert succeed(python, *command).endswith("I do not know.\n")
 
     shipped = set(modules(packages / "state_persistence_recipes"))
-    assert shipped == set(modules(RECIPES)) and "_web.routes" in shipped
+    assert shipped == set(modules(RECIPES)) and "_chats.turn" in shipped
     assert set(modules(packages / LIBRARY.name)) == set(modules(LIBRARY))
     source = "".join(path.read_text("utf-8") for path in modules(LIBRARY).values())
     named = re.findall(r"\{RECIPES\}\.(\w+)", source)

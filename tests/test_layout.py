@@ -2,20 +2,28 @@
 
 import ast
 import re
+import sys
+from pathlib import Path
 
 import pytest
-from support import LIBRARY, ROOT, SCRIPT
+from support import LIBRARY, ROOT, SCRIPT, agent
+
+from state_persistence import session
 
 RECIPES = ROOT / "recipes"
 SOURCE = [SCRIPT, *LIBRARY.rglob("*.py"), *RECIPES.rglob("*.py")]
+FOLDERS = sorted(path for path in RECIPES.glob("_[a-z]*") if path.is_dir())
+PRIVATE = [
+    path
+    for path in SOURCE
+    if path.relative_to(ROOT).as_posix().count("/_") or LIBRARY in path.parents
+]
 MAY_IMPORT = {
-    "_shared": set(),
-    "_replay": {"_shared"},
-    "_change_team": {"_shared"},
-    "_approvals": {"_shared"},
-    "_database": {"_shared"},
-    "_chats": {"_shared", "_approvals", "_database"},
-    "_web": {"_chats", "_database"},
+    "_replay": {"_old_dumps"},
+    "_change_team": set(),
+    "_approvals": set(),
+    "_database": set(),
+    "_chats": {"_approvals", "_database"},
 }
 
 
@@ -44,12 +52,12 @@ def test_only_relative_imports_lead_from_one_recipe_to_another():
         assert not any(module.endswith("recipes") for _, module, _ in imports(path)), path
 
 
-@pytest.mark.parametrize("folder", sorted(RECIPES.glob("_[a-z]*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 def test_imports_go_one_way(folder):
     for path in folder.rglob("*.py"):
         for dots, module, _ in imports(path):
             assert dots < 2 or module in MAY_IMPORT[folder.name], path
-            assert folder.name == "_web" or module not in ("fastapi", "starlette", "uvicorn"), path
+            assert module not in ("fastapi", "starlette", "uvicorn"), path
         assert folder.name == "_database" or "import sqlalchemy" not in path.read_text("utf-8")
 
 
@@ -72,3 +80,46 @@ def test_only_the_adapter_uses_a_private_attribute_of_another_object():
 def test_no_test_file_imports_another_not_even_in_a_program_that_it_starts():
     for path in (ROOT / "tests").rglob("*.py"):
         assert not re.search(r"\b(from|import) test_\w", path.read_text("utf-8")), path
+
+
+def test_a_subclass_uses_no_private_attribute_of_autogens_class():
+    ours = [path for path in SOURCE if path.parent.name != "autogen_internals"]
+    found = [node for path in ours for node in nodes(path)]
+    attributes = [node for node in found if isinstance(node, ast.Attribute)]
+    defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    defined |= {getattr(node, "name", None) or getattr(node, "id", None) for node in found}
+    assert {node.attr for node in attributes if re.match("_[a-z]", node.attr)} <= defined
+
+
+def test_no_private_file_imports_the_script():
+    for path in PRIVATE:
+        assert all(module != "state_persistence" for _, module, _ in imports(path)), path
+
+
+def test_no_two_private_files_or_types_share_a_name():
+    names = [path.name for path in PRIVATE]
+    for path in PRIVATE:
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.ClassDef):
+                names.append(node.name)
+            elif isinstance(node, ast.Assign):
+                names += re.findall(r"^[A-Z][a-z]\w+$", ast.unparse(node.targets[0]))
+    assert [name for name in names if names.count(name) > 1] == []
+
+
+def test_only_the_view_and_the_upgrade_know_the_keys_of_a_teams_state():
+    keys = re.compile('"(agent_states|message_thread|message_buffer)"')
+    knowing = {path.name for path in SOURCE if keys.search(path.read_text("utf-8"))}
+    assert knowing == {"saved_tree.py", "upgrade_state.py"}
+
+
+async def test_a_block_around_a_plain_agent_enters_few_files():
+    entered = set()
+    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        for _ in range(2):
+            async with session(agent, "chat.json") as assistant:
+                await assistant.run(task="Hello.")
+    finally:
+        sys.setprofile(None)
+    assert 5 < len(entered & set(SOURCE)) <= 18

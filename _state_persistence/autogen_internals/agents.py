@@ -1,7 +1,11 @@
-"""What an agent was built with. An agent that has no such thing gives None or an empty list."""
+"""What an agent was built with: its classes, its model context, its tools and its memories.
 
-from collections.abc import Iterator, Mapping
+An agent that has no such thing gives None or an empty list.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
@@ -9,7 +13,46 @@ from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.memory import Memory
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient, LLMMessage
-from autogen_core.tools import Workbench
+from autogen_core.tools import BaseTool, Workbench
+from autogen_ext.memory.canvas import TextCanvas
+
+# ---- Classes ----
+
+AUTOGENS_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
+# What the constructors of BaseChatAgent and of AutoGen's model contexts set.
+ATTRIBUTES_OF_BASES = (
+    "_name",
+    "_description",
+    "_messages",
+    "_initial_messages",
+    "_buffer_size",
+    "_head_size",
+    "_tail_size",
+    "_token_limit",
+    "_tool_schema",
+)
+
+
+def is_autogens(class_or_method: object) -> bool:
+    return getattr(class_or_method, "__module__", "").startswith(AUTOGENS_PACKAGES)
+
+
+def kinds(value: object) -> frozenset[str]:
+    """Return the AutoGen classes of a value, by name. Some need extra packages to be imported."""
+    return _kinds_in(type(value).__mro__)
+
+
+@lru_cache
+def _kinds_in(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(each.__name__ for each in classes if is_autogens(each))
+
+
+def inherits(value: object, method: Callable[..., Any]) -> bool:
+    """Return whether the value's class uses this method of a base class, and none of its own."""
+    return getattr(type(value), method.__name__) is method
+
+
+# ---- Agents ----
 
 
 def system_prompt_of(agent: AssistantAgent) -> str:
@@ -46,8 +89,8 @@ def model_context_of(target: object) -> ChatCompletionContext | None:
     return context if isinstance(context, ChatCompletionContext) else None
 
 
-def memories_of(agent: AssistantAgent) -> list[Memory]:
-    return list(agent._memory or [])
+def memories_of(agent: object) -> list[Memory]:
+    return list(agent._memory or []) if isinstance(agent, AssistantAgent) else []
 
 
 def workbenches_of(agent: object) -> list[Workbench]:
@@ -81,3 +124,56 @@ def inner_team_of(society: SocietyOfMindAgent) -> Team:
 
 def wrapped_agent_of(message_filter: MessageFilterAgent) -> ChatAgent:
     return message_filter._wrapped_agent
+
+
+# ---- Model contexts ----
+
+
+def messages_of(context: ChatCompletionContext) -> list[LLMMessage]:
+    """Return the context's own list of all its messages. A custom context may have none."""
+    return getattr(context, "_messages", [])
+
+
+def initial_messages_of(context: ChatCompletionContext) -> list[LLMMessage]:
+    return list(getattr(context, "_initial_messages", None) or [])
+
+
+def holds_messages(context: ChatCompletionContext) -> bool:
+    """Return whether the context has other messages than those that it was built with."""
+    messages = messages_of(context)
+    return bool(messages) and messages != initial_messages_of(context)
+
+
+async def reset_context(context: ChatCompletionContext) -> None:
+    """Make the context as it was built. clear() alone also erases its initial messages."""
+    await context.clear()
+    context._messages = initial_messages_of(context)
+
+
+# ---- Workbenches, tools and canvases ----
+
+
+def stateful_tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
+    """Return the workbench's tools that save a state, such as an AgentTool."""
+    tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
+    return [tool for tool in tools if not inherits(tool, BaseTool.save_state_json)]
+
+
+def shown_name_of(tool: BaseTool[Any, Any], workbench: Workbench) -> str:
+    """Return the name under which the model sees the tool."""
+    override = getattr(workbench, "_tool_overrides", {}).get(tool.name)
+    return override.name if override and override.name else tool.name
+
+
+def runner_of(tool: BaseTool[Any, Any]) -> ChatAgent | Team | None:
+    """Return the agent or the team that the tool runs, if it runs one."""
+    return vars(tool)["_task_runner"] if "TaskRunnerTool" in kinds(tool) else None
+
+
+def revisions_of(canvas: TextCanvas) -> dict[str, list[str]]:
+    """Return the texts that each file of the canvas has had, oldest first."""
+    return {name: [each.content for each in texts] for name, texts in canvas._files.items()}
+
+
+def clear_canvas(canvas: TextCanvas) -> None:
+    canvas._files.clear()

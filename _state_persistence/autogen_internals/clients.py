@@ -1,11 +1,11 @@
-"""The settings of a model client, and what Anthropic's client does not pass on."""
+"""The settings of a model client, and access to the raw replies of Anthropic's client."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from .classes import kinds
+from .agents import kinds
 
 
 def clients_within(model: Any) -> Iterator[Any]:
@@ -38,10 +38,10 @@ def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
 
 
 def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
-    """Return a twin of Anthropic's client that shows each raw message or event to a listener.
+    """Return a copy of Anthropic's client that shows each raw message or event to a listener.
 
     The client mixes thinking with text, and drops the reason for a refusal. Other chats share it,
-    so it stays as it is. The twin has the very same attributes, such as its count of tokens.
+    so it stays as it is. The copy shares its attributes, such as its count of tokens.
     """
 
     async def events(stream: Any) -> AsyncIterator[Any]:
@@ -56,13 +56,13 @@ def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
         listener(reply)
         return reply
 
-    twin: Any = object.__new__(_twin_class(client.__class__))
-    twin.__dict__ = vars(client)
-    twin._client = SimpleNamespace(messages=SimpleNamespace(create=create))
-    return twin
+    duplicate: Any = object.__new__(_with_an_sdk_slot(client.__class__))
+    duplicate.__dict__ = vars(client)
+    duplicate._client = SimpleNamespace(messages=SimpleNamespace(create=create))
+    return duplicate
 
 
 @cache
-def _twin_class(kind: type) -> type:
+def _with_an_sdk_slot(kind: type) -> type:
     """Return a subclass that keeps its SDK in a slot, and so outside the shared attributes."""
     return type(kind.__name__, (kind,), {"__slots__": ("_client",)})

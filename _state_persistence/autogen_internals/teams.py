@@ -1,7 +1,7 @@
 """What a team was built with, and what it holds between two runs.
 
 A team runs a manager, which has the thread and picks the speakers. It runs each participant in a
-container, here called a seat, which has the messages that this participant has not read yet.
+container, which has the messages that this participant has not read yet.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from autogen_agentchat.teams import BaseGroupChat, GraphFlow, SelectorGroupChat
 from autogen_core import AgentId
 from autogen_core.model_context import ChatCompletionContext
 
-from .contexts import reset_context
+from .agents import reset_context
 
 # ---- How it was built ----
 
@@ -77,7 +77,7 @@ def is_running(team: BaseGroupChat) -> bool:
 
 
 async def _set_up(team: BaseGroupChat) -> None:
-    """Make the team's manager and its seats, as its first run or save does."""
+    """Make the team's manager and its containers, as its first run or save does."""
     if not team._initialized:
         await team._init(team._runtime)
 
@@ -88,7 +88,7 @@ async def manager_of(team: BaseGroupChat) -> Any:
     return await team._runtime.try_get_underlying_agent_instance(address)
 
 
-async def seats_of(team: BaseGroupChat) -> list[Any]:
+async def containers_of(team: BaseGroupChat) -> list[Any]:
     await _set_up(team)
     addresses = [AgentId(kind, team._team_id) for kind in team._participant_topic_types]
     return [await team._runtime.try_get_underlying_agent_instance(each) for each in addresses]
@@ -102,8 +102,8 @@ async def thread_of(team: BaseGroupChat) -> list[BaseAgentEvent | BaseChatMessag
 
 async def unread_by(team: BaseGroupChat, name: str) -> list[BaseChatMessage]:
     """Return the team's own list of the messages that it hands to this participant next."""
-    seat = (await seats_of(team))[team._participant_names.index(name)]
-    unread: list[BaseChatMessage] = seat._message_buffer
+    container = (await containers_of(team))[team._participant_names.index(name)]
+    unread: list[BaseChatMessage] = container._message_buffer
     return unread
 
 

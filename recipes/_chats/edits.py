@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from .._database.chats import Chat, Json, Row
-from .._database.records import Save, read_record, state_before
-from .errors import ChatError
+from _state_persistence.saved_tree import Json
+
+from .._database.reads import Chat, ChatRow, Save, read_record, state_before
+from .builder import Builder
+from .chat_errors import ChatError
+from .public_state import read_view
 from .requests import Request
-from .service import Service
 
 BEGINS_A_TURN = "begins_a_turn"  # In the record. A message that was read from a state lacks it.
 _CHANGED = "The chat has changed since this version. Read it again, and then edit."
@@ -19,12 +21,12 @@ class Edit(NamedTuple):
     unsaved: list[Json]  # Those of them that were stored in that save.
 
 
-async def check_edit(service: Service, chat: Chat, row: Row, request: Request) -> Edit:
+async def check_edit(builder: Builder, chat: Chat, row: ChatRow, request: Request) -> Edit:
     """Return what the request replaces. This needs no earlier state, and so no hold."""
     if request.version != row.revision:
         raise ChatError(409, _CHANGED)
     if not row.is_recorded:
-        _check_is_the_persons((await service.view(chat)).messages, request.replaces)
+        _check_is_the_persons((await read_view(builder, chat)).messages, request.replaces)
         raise ChatError(409, _NOT_KEPT)
     if (saves := await read_record(chat, row.revision)) is None:
         raise ChatError(409, _CHANGED)
@@ -39,7 +41,7 @@ async def check_edit(service: Service, chat: Chat, row: Row, request: Request) -
     return Edit(replaced[0].revision, messages[:position], replaced[0].messages[:place])
 
 
-async def starting_state(chat: Chat, row: Row, edit: Edit) -> bytes:
+async def starting_state(chat: Chat, row: ChatRow, edit: Edit) -> bytes:
     """Return the chat's state as it was before the message that the edit replaces."""
     if (state := await state_before(chat, edit.revision, row.state)) is None:
         raise ChatError(409, _NOT_KEPT)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from autogen_core import Image
 
-from _state_persistence.text import reject_lone_surrogates
+from _state_persistence.repair import reject_lone_surrogates
+from _state_persistence.saved_tree import Json
 
-from .._approvals.decisions import MAX_REASON_CHARACTERS
-from .._database.chats import Json, Row, hash_of
+from .._approvals.unfinished_turn import MAX_REASON_CHARACTERS
+from .._database.reads import ChatRow, hash_of
 from .._database.writes import IdempotencyKey
-from .api_keys import calls_without_keys
-from .errors import ChatError
+from .chat_errors import ChatError
+from .redaction import calls_without_keys
 
 MAX_DECISIONS = 100
 CLOSED_KEY = "This key's turn was stopped or abandoned, and a tool may have run."
@@ -72,7 +73,7 @@ class Request:
         content = self.message if more == [None] else [self.message, *more]
         return IdempotencyKey(self.key, hash_of(content))
 
-    def earlier_answer(self, row: Row) -> Json | None:
+    def earlier_answer(self, row: ChatRow) -> Json | None:
         """Return the stored answer of this key, if it has one. The row was read with that key."""
         if self.stored_key is None or row.reply is None:
             return None
@@ -84,7 +85,7 @@ class Request:
             return None
         return answer_of(row.reply.decode(), bool(row.is_cut_off), row.pending)
 
-    def answer_without_a_turn(self, row: Row) -> Json | None:
+    def answer_without_a_turn(self, row: ChatRow) -> Json | None:
         """Answer or refuse what needs no build(). Return None if the turn has to run."""
         if (answer := self.earlier_answer(row)) is not None:
             return answer

@@ -13,17 +13,17 @@ from contextlib import asynccontextmanager, suppress
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.errors import NESTED, StateError
 
-from .._shared.stopping import uninterrupted
-from . import keeper, waits
-from .chats import Chat
-from .engines import NOW, execute, has_just_failed, insert, upsert
+from . import connections, hold_renewal
+from .connections import NOW, NoAnswerError, execute, has_just_failed, insert, state_of, upsert
+from .hold_renewal import RenewedHold, renewing
 from .migrations import prepare_tables
+from .reads import Chat
 from .tables import HOLDS
 
 _POLL_SECONDS = 0.05
-_QUEUES: weakref.WeakValueDictionary[object, waits.Queue] = weakref.WeakValueDictionary()
 _HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakKeyDictionary()
 
 
@@ -37,9 +37,8 @@ async def holding(chat: Chat, on_stop: Callable[[], None] | None = None) -> Asyn
     open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
     await _check_is_not_nested(chat, open_holds)
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    place = (asyncio.get_running_loop(), chat.engine, chat.id_hash)
-    queue, hold = _QUEUES.setdefault(place, waits.Queue()), Hold(chat, on_stop)
-    async with queue.first_place(), keeper.keeping(chat.engine, hold.kept):
+    queue, hold = state_of(chat.engine).queue("hold", chat.id_hash), Hold(chat, on_stop)
+    async with queue.first_place(), renewing(chat.engine, hold.renewed):
         open_holds.append(hold)
         try:
             with queue.sharing_outages():
@@ -65,12 +64,12 @@ class Hold:
 
     def __init__(self, chat: Chat, on_stop: Callable[[], None] | None = None) -> None:
         self.chat, self.holder = chat, secrets.token_hex(16)
-        self.kept = keeper.Kept(chat.id_hash, self.holder, on_stop)
+        self.renewed = RenewedHold(chat.id_hash, self.holder, on_stop)
         self.is_held = False
         self.is_mine = chat.owns(HOLDS) & (HOLDS.c.holder == self.holder)
         self._row = {
             "holder": self.holder,
-            "expires": NOW + keeper.HOLD_SECONDS,
+            "expires": NOW + hold_renewal.HOLD_SECONDS,
             "is_stopped": False,
         }
 
@@ -90,10 +89,10 @@ class Hold:
             )
         try:
             taken = await execute(self.chat.engine, take)
-        except waits.NoAnswerError:
+        except NoAnswerError:
             self.is_held = True  # It may be, so it has to be let go.
             raise
-        self.is_held = self.kept.is_active = bool(taken.rowcount)
+        self.is_held = self.renewed.is_active = bool(taken.rowcount)
 
     async def seize(self) -> None:
         """Take the chat at once. A turn that has it can store nothing more."""
@@ -106,19 +105,19 @@ class Hold:
         A turn that listens for stops may, after one, only give up what it has stored.
         """
         may_write = self.is_mine
-        if self.kept.on_stop and not gives_up:
+        if self.renewed.on_stop and not gives_up:
             may_write &= ~HOLDS.c.is_stopped
         change = HOLDS.delete() if lets_go else HOLDS.update().values(expires=self._row["expires"])
         if not (await connection.execute(change.where(may_write))).rowcount:
-            self.kept.stop()  # Sooner than the keeper would.
+            self.renewed.stop()  # Sooner than the thread that listens would.
             return False
-        self.kept.is_active = not lets_go  # A worker that freezes now must lose its hold.
+        self.renewed.is_active = not lets_go  # A worker that freezes now must lose its hold.
         return True
 
     async def let_go(self) -> None:
         """Free the chat. If that fails, the hold expires."""
-        self.kept.is_active, engine = False, self.chat.engine
-        seconds = waits.SHORT_SECONDS if has_just_failed(engine) else None
+        self.renewed.is_active, engine = False, self.chat.engine
+        seconds = connections.SHORT_SECONDS if has_just_failed(engine) else None
         with suppress(sql.exc.SQLAlchemyError):
             await execute(engine, HOLDS.delete().where(self.is_mine), seconds=seconds)
 
@@ -130,7 +129,7 @@ async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:
         query = query.where(HOLDS.c.holder == holder)
     expired_for = 0.0
     # After an outage every hold has expired, so a living holder first gets time to renew.
-    while expired_for <= 1.5 * keeper.RENEW_SECONDS:
+    while expired_for <= 1.5 * hold_renewal.RENEW_SECONDS:
         await asyncio.sleep(_POLL_SECONDS)
         if (has_expired := (await execute(chat.engine, query)).scalar()) is None:
             return

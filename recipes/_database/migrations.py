@@ -3,25 +3,39 @@
 import asyncio
 import os
 import time
-import weakref
 from collections.abc import Callable, Collection
 
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+from sqlalchemy.schema import CreateColumn, CreateTable, DropTable
 
 from _state_persistence.errors import StateError
 
-from . import waits
-from .engines import connect, is_locked, is_postgresql, limited, new_engine, transaction
-from .migration_1 import RELEASED_COLUMNS, merge_the_seven_tables
-from .tables import MIGRATIONS, SESSIONS, TABLES, stored_columns
+from . import connections
+from .connections import (
+    NOW,
+    connect,
+    is_locked,
+    is_postgresql,
+    limited,
+    new_engine,
+    state_of,
+    transaction,
+)
+from .tables import (
+    BESIDE_A_SESSION,
+    HOLDS,
+    MIGRATIONS,
+    RECORDS,
+    REPLIES,
+    SESSIONS,
+    TABLES,
+    is_orphan,
+    stored_columns,
+)
 
 POOL_SIZE = 15
-# Migration n stands at place n, counted from 1. Tables with no version are at version 0.
-_MIGRATIONS: list[Callable[[sql.Connection], None]] = [merge_the_seven_tables]
-_VERSION = len(_MIGRATIONS)
 _IDLE_SECONDS = 60
-_READY: weakref.WeakSet[sql.Engine] = weakref.WeakSet()
 
 
 async def open_engine(url: str, pool_size: int = POOL_SIZE) -> AsyncEngine:
@@ -37,11 +51,11 @@ async def open_engine(url: str, pool_size: int = POOL_SIZE) -> AsyncEngine:
 
 async def prepare_tables(engine: AsyncEngine) -> None:
     """Make or migrate the tables if need be. It asks the database only once for each engine."""
-    if engine.sync_engine in _READY:
+    if state_of(engine).has_tables:
         return
     while not await _try_to_prepare(engine):
         await asyncio.sleep(0.1)
-    _READY.add(engine.sync_engine)
+    state_of(engine).has_tables = True
 
 
 async def _try_to_prepare(engine: AsyncEngine) -> bool:
@@ -62,7 +76,9 @@ async def _try_to_prepare(engine: AsyncEngine) -> bool:
 def _is_being_written(engine: AsyncEngine) -> bool:
     """Return whether SQLite's file has just changed. A migration locks out even its readers."""
     file = engine.url.database or ""
-    return os.path.isfile(file) and time.time() - os.path.getmtime(file) < waits.LONG_SECONDS / 2
+    return (
+        os.path.isfile(file) and time.time() - os.path.getmtime(file) < connections.LONG_SECONDS / 2
+    )
 
 
 async def _is_ready(engine: AsyncEngine) -> bool:
@@ -115,7 +131,7 @@ def _stored_version(connection: sql.Connection) -> int:
 
 def _check_is_unversioned_and_ours(connection: sql.Connection) -> None:
     """Refuse a table that holds more than a release has stored, since that could be lost."""
-    for name, ours in RELEASED_COLUMNS.items():
+    for name, ours in _RELEASED_COLUMNS.items():
         if columns := stored_columns(connection, name):
             _check_has_columns(name, columns, ours)
             if added := ", ".join(sorted(columns.difference(ours))):
@@ -131,3 +147,112 @@ def _check_has_columns(name: str, columns: set[str], ours: Collection[str]) -> N
             f"the table {name} is another program's: it has other columns than ours. "
             "Use another database or schema."
         )
+
+
+# ---- Migration 1: from the tables of versions 1.0 to 1.2 of this package ----
+# A database has between one and all seven of them. The new columns are taken from tables.py.
+
+_RELEASED_COLUMNS = {
+    "agent_sessions": ["id_hash", "revision", "state"],
+    "agent_holds": ["id_hash", "holder", "expires"],
+    "agent_replies": ["id_hash", "key_hash", "content_hash", "reply"],
+    "agent_public_messages": ["id_hash", "revision", "state_size", "messages"],
+    "agent_chats": ["id_hash", "revision", "used", "owner", "id"],
+    "agent_unfinished_turns": ["id_hash", "revision", "holder", "pending"],
+    "agent_stops": ["id_hash", "holder"],
+}
+_MARKERS = {b"\xff": "open", b"\xfe": "closed"}  # These bytes stood in place of a reply.
+
+
+def _merge_the_seven_tables(connection: sql.Connection) -> None:
+    """Give four of the tables their new columns, and fill those from the other three."""
+    reshape = _alter if is_postgresql(connection) else _copy
+    for table in (SESSIONS, HOLDS, REPLIES, RECORDS):
+        if stored_columns(connection, table.name):
+            reshape(connection, table)
+        else:
+            connection.execute(CreateTable(table))
+
+    for name, move in [
+        ("agent_chats", _move_owners_and_times),
+        ("agent_unfinished_turns", _move_unfinished_turns),
+        ("agent_stops", _move_stops),
+    ]:
+        if stored_columns(connection, name):
+            connection.execute(move(old := _released(name)))
+            connection.execute(DropTable(old))
+
+    for marker, status in _MARKERS.items():
+        is_marked = REPLIES.c.reply == marker
+        connection.execute(REPLIES.update().where(is_marked).values(status=status, reply=b""))
+    for table in BESIDE_A_SESSION:  # A delete removed a chat only from the tables that it knew.
+        connection.execute(table.delete().where(is_orphan(table)))
+    for index in SESSIONS.indexes:
+        index.create(connection)
+
+
+def _released(name: str) -> sql.Table:
+    return sql.Table(name, sql.MetaData(), *map(sql.Column, _RELEASED_COLUMNS[name]))
+
+
+def _alter(connection: sql.Connection, table: sql.Table) -> None:
+    """Change a table of PostgreSQL in place, so that it keeps its grants and policies."""
+    released = _RELEASED_COLUMNS[table.name]
+    changes = [
+        f"ADD COLUMN {CreateColumn(column).compile(connection)}"
+        for column in table.columns
+        if column.name not in released
+    ]
+    if "revision" in released:
+        changes.append("ALTER COLUMN revision TYPE bigint")
+    _alter_table(connection, table, ", ".join(changes))
+
+
+def _copy(connection: sql.Connection, table: sql.Table) -> None:
+    """Make a table of SQLite anew, since ALTER could add a column only after the large ones."""
+    old, new = _released(table.name), table.to_metadata(sql.MetaData(), name=f"{table.name}_new")
+    connection.execute(CreateTable(new))
+    connection.execute(new.insert().from_select(old.columns.keys(), old.select()))
+    connection.execute(DropTable(old))
+    _alter_table(connection, new, f"RENAME TO {table.name}")
+
+
+def _alter_table(connection: sql.Connection, table: sql.Table, change: str) -> None:
+    statement = sql.DDL(f"ALTER TABLE %(fullname)s {change}")  # type: ignore[no-untyped-call]
+    connection.execute(statement.against(table))
+
+
+# Not each release wrote each table. So a row counts only if it names its chat's last revision.
+def _move_owners_and_times(chats: sql.Table) -> sql.Executable:
+    is_its = chats.c.id_hash == SESSIONS.c.id_hash
+    is_current = is_its & (chats.c.revision == SESSIONS.c.revision)
+    return SESSIONS.update().values(
+        owner=_value(chats.c.owner, is_its),  # These two never change.
+        id=_value(chats.c.id, is_its),
+        used=sql.func.coalesce(_value(chats.c.used, is_current), NOW),
+    )
+
+
+def _move_unfinished_turns(turns: sql.Table) -> sql.Executable:
+    is_current = (turns.c.id_hash == SESSIONS.c.id_hash) & (turns.c.revision == SESSIONS.c.revision)
+    update = SESSIONS.update().where(SESSIONS.c.id_hash.in_(sql.select(turns.c.id_hash)))
+    return update.values(
+        saved_by=_value(turns.c.holder, is_current), pending=_value(turns.c.pending, is_current)
+    )
+
+
+def _move_stops(stops: sql.Table) -> sql.Executable:
+    is_stopped = HOLDS.c.holder.in_(sql.select(stops.c.holder))
+    return HOLDS.update().where(is_stopped).values(is_stopped=True)
+
+
+def _value(
+    column: sql.ColumnElement[object], condition: sql.ColumnElement[bool]
+) -> sql.ColumnElement[object]:
+    """Return the column's value for the chat that is being updated, or NULL."""
+    return sql.select(column).where(condition).correlate(SESSIONS).scalar_subquery()
+
+
+# Migration n stands at place n, counted from 1. Tables with no version are at version 0.
+_MIGRATIONS: list[Callable[[sql.Connection], None]] = [_merge_the_seven_tables]
+_VERSION = len(_MIGRATIONS)

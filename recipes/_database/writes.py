@@ -1,24 +1,23 @@
-"""Save, replace and delete a chat. Each is one transaction over all of the chat's tables."""
+"""Save and replace a chat. Each is one transaction over all of the chat's tables."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from _state_persistence.block import Store
 from _state_persistence.errors import StateError
-from _state_persistence.text import to_json
+from _state_persistence.saved_tree import Json, to_json
 
-from .._shared.stopping import uninterrupted
-from . import keeper
-from .chats import Chat, Json, Row, escaped, hash_of
-from .engines import COUNTED, NOW, code_of, execute, insert, transact, upsert
+from . import hold_renewal
+from .connections import COUNTED, NOW, code_of, execute, insert, transact, upsert
 from .holds import Hold
 from .migrations import prepare_tables
-from .records import difference
-from .tables import BESIDE_A_SESSION, HOLDS, RECORDS, REPLIES, SESSIONS, is_orphan
+from .reads import Chat, ChatRow, difference, escaped, hash_of
+from .tables import BESIDE_A_SESSION, RECORDS, REPLIES, SESSIONS
 
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
 _TITLE_CHARACTERS = 80
@@ -37,7 +36,7 @@ class IdempotencyKey(NamedTuple):
 
 
 @dataclass
-class Served:
+class SaveDetails:
     """What a served turn stores beside a state."""
 
     messages: list[Json] = field(default_factory=list)  # The public ones that the record lacks.
@@ -51,7 +50,7 @@ class Served:
 class Writer:
     """Saves one turn over the row that it has read, unless that has changed or the hold is lost."""
 
-    def __init__(self, chat: Chat, row: Row | None, hold: Hold) -> None:
+    def __init__(self, chat: Chat, row: ChatRow | None, hold: Hold) -> None:
         self.chat, self.hold = chat, hold
         self.revision = row.revision if row else None
         self.state = row.state if row else None  # What the next save's difference leads back to.
@@ -69,7 +68,7 @@ class Writer:
         self.title = messages[0]["content"][:_TITLE_CHARACTERS] if messages else None
 
     async def save(
-        self, state: bytes, pending: list[Json] | None, served: Served, *, is_last: bool = True
+        self, state: bytes, pending: list[Json] | None, served: SaveDetails, *, is_last: bool = True
     ) -> None:
         """Store a served turn's state as the chat's next revision, or raise OvertakenError.
 
@@ -96,7 +95,7 @@ class Writer:
         if self.is_recorded and self.revision is not None and state == self.state:  # Only a look.
             return await _commit(self.hold, self._write({"used": NOW}), [], lets_go=is_last)
         revision, is_its = self._next_revision(), self.chat.owns(RECORDS)
-        beside = list(self._keys(revision, Served(gives_up=True)))
+        beside = list(self._keys(revision, SaveDetails(gives_up=True)))
         if news is not None:
             is_kept = RECORDS.c.earlier_state.is_not(None)
             beside.append(RECORDS.update().where(is_its, is_kept).values(earlier_state=None))
@@ -141,7 +140,7 @@ class Writer:
             keys = REPLIES.update().where(self.chat.owns(REPLIES), REPLIES.c.revision >= first)
             yield keys.values(status="replaced", reply=b"")
 
-    def _keys(self, revision: int, served: Served) -> Iterator[sql.Executable]:
+    def _keys(self, revision: int, served: SaveDetails) -> Iterator[sql.Executable]:
         """Store the request's key. The keys of the turn's earlier tries end as the turn does."""
         outcome = {
             "status": "open" if served.reply is None else "answered",
@@ -172,7 +171,7 @@ async def create_under_a_random_id(chat: Chat, state: bytes) -> None:
         await connection.execute(_add_to_record(chat, 0, state, []))
 
     await prepare_tables(chat.engine)
-    await transact(chat.engine, work, keeper.HOLD_SECONDS)
+    await transact(chat.engine, work, hold_renewal.HOLD_SECONDS)
 
 
 async def replace(chat: Chat, hold: Hold, state: bytes) -> None:
@@ -180,25 +179,6 @@ async def replace(chat: Chat, hold: Hold, state: bytes) -> None:
     write = upsert(chat.engine, SESSIONS, chat.id_hash, **_session(chat, _first_revision(), state))
     forget: list[sql.Executable] = [t.delete().where(chat.owns(t)) for t in BESIDE_A_SESSION]
     await _commit(hold, write, forget, lets_go=True)
-
-
-async def delete(chat: Chat) -> bool:
-    """Remove the chat from every table, stop its served turn, and return whether there was one."""
-
-    async def work(connection: AsyncConnection) -> bool:
-        deleted = await connection.execute(SESSIONS.delete().where(chat.owns(SESSIONS)))
-        await connection.execute(HOLDS.delete().where(chat.owns(HOLDS)))
-        for table in BESIDE_A_SESSION:
-            await connection.execute(table.delete().where(chat.owns(table), is_orphan(table)))
-        return bool(deleted.rowcount)
-
-    async def seize_and_delete() -> bool:
-        # So no turn stores or starts meanwhile. Apart, since a save locks the hold's row second.
-        await Hold(chat).seize()
-        return await transact(chat.engine, work, keeper.HOLD_SECONDS)
-
-    await prepare_tables(chat.engine)
-    return await uninterrupted(seize_and_delete())  # Else a cancel would leave the hold behind.
 
 
 async def close_open_keys(hold: Hold) -> None:
@@ -224,7 +204,7 @@ async def _commit(
             await connection.execute(statement)
 
     try:
-        await transact(hold.chat.engine, work, keeper.HOLD_SECONDS)
+        await transact(hold.chat.engine, work, hold_renewal.HOLD_SECONDS)
     except sql.exc.DBAPIError as error:
         if code_of(error) == _FROZE_IN_A_TRANSACTION:
             raise OvertakenError(_OVERTAKEN) from error
@@ -257,3 +237,22 @@ def _first_revision() -> int:
     It is above those that migrated chats have, and JavaScript's numbers hold it exactly.
     """
     return 2**32 + secrets.randbelow(2**52)
+
+
+@dataclass
+class ChatStore(Store):
+    """A chat's state as the store of a block. Without `on_write`, the block saves nothing."""
+
+    chat: Chat
+    state: bytes | None
+    on_write: Callable[[bytes, bool], Awaitable[None]] | None = None
+
+    def __post_init__(self) -> None:
+        self.conversation, self.is_read_only = self.chat.conversation, self.on_write is None
+
+    def read(self) -> bytes | None:
+        return self.state
+
+    async def write(self, data: bytes, is_last: bool) -> None:
+        assert self.on_write
+        await self.on_write(data, is_last)

@@ -1,22 +1,158 @@
 """Refuse a row that holds a part of the conversation in a column that replay does not read."""
 
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
-from .findings import (
-    DATA_URL,
-    REASONING_TYPE,
-    TEXT_NAME,
-    TYPE_FIELDS,
-    Finding,
-    Kind,
-    find,
-    kind_of_type,
+from _state_persistence.saved_tree import Json
+
+from .results import is_empty, is_result, leaves, parsed, results_in, words
+
+
+class Kind(Enum):
+    CALL = "a tool call"
+    RESULT = "a tool's result"
+    ATTACHMENT = "an attachment"
+    TEXT = "text"
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    value: Any
+
+
+_TOOL = r"(tool|function|func|fn|mcp)s?"
+_FILE = (
+    r"(attachment|audio|document|file|image|img|media|pdf|photo|picture|screenshot|upload|video)"
 )
-from .results import is_result, results_in
-from .rows import Fields
-from .values import is_empty, leaves, parsed, words
+
+# Names, as words() spells them.
+_CALL = re.compile(
+    rf"(\w+_)?{_TOOL}_?(call|invocation|use|execution|request|input|arg|argument)s?(_json)?"
+    r"|intermediate_steps"
+)
+_RESULT = re.compile(rf"(\w+_)?{_TOOL}_?(call_)?(result|output|response|return)s?(_json)?")
+_ATTACHMENT = re.compile(
+    rf"(\w+_)?{_FILE}s?(_?(b64|base_?64|blob|bytes|data|id|json|link|list|name|path|ur[il])s?)*"
+)
+TEXT_NAME = re.compile(
+    r"(\w+_)?(answer|block|body|caption|completion|content|data|html|markdown|message|msg|output"
+    r"|part|payload|query|question|refusal|reply|response|result|text|transcript|utterance|value)s?"
+    r"|prompt"
+)
+# What a model is never sent: reasoning, citations, counts, settings and facts about the speaker.
+_ASIDE = re.compile(
+    r"(\w+_)?(reasoning|thinking|thoughts?|citations?|grounding|avatar|profile|icon|logo)(_\w+)?"
+    r"|(\w+_)?(annotations?|references?|sources|usage|tokens|logprobs|count|tool_choice)"
+    r"|(cited|retrieved|num|n|has|is)_\w+|source_(doc|document|node|url)s?"
+    r"|(author|sender|bot|agent)(_(image|photo|picture)(_url)?)?|user"
+)
+# A label can have several words, but they are not the message.
+_LABEL = re.compile(
+    r"(\w+_)?(id|at|time|timestamp|date|created|updated|name|title|model|provider|agent|type|kind"
+    r"|role|status|state|reason|browser|device|tag|label|description|instruction)s?|system_prompt"
+)
+
+# The fields of a call and of a file.
+_TOOL_FIELDS = {"tool", "tool_name", "function", "function_name", "api_name"}
+_ARGUMENT_FIELDS = {"args", "arguments"}
+_RESULT_FIELDS = {"result", "results", "output", "outputs", "response", "observation"}
+_MIME_FIELDS = {"mime", "mime_type", "mimetype", "media_type", "content_type"}
+_PLACE_FIELDS = {"data", "bytes", "path", "uri", "url"}
+
+# A field such as "type", and its values.
+TYPE_FIELDS = {"type", "kind", "block_type", "event_type", "message_type", "msg_type", "part_kind"}
+_TYPES = {
+    Kind.RESULT: re.compile(rf"(\w+_)?{_TOOL}_(call_)?(result|output|response|return)"),
+    Kind.CALL: re.compile(rf"(\w+_)?tool(_\w+)?|({_TOOL}|\w+_search|computer)_call"),
+    Kind.ATTACHMENT: re.compile(rf"(input_|output_)?{_FILE}(_url|_file)?"),
+}
+REASONING_TYPE = re.compile(r"(\w+_)?(reasoning|thinking|thought)(_\w+)?")
+_CITATION_TYPE = re.compile(r"source(_\w+)?|(\w+_)?citation")
+
+_PROSE = re.compile(r"[^\W\d]{2}[,.!?:]?\s+[^\W\d]|[^\W\d][.!?]$|[^\x00-\x7f]")
+DATA_URL = re.compile(r"data:\w+/[\w.+-]+[;,]")
+
+
+def find(name: str, value: object, wants_text: bool) -> Iterator[Finding]:
+    """Yield the parts of a conversation within a value, at any depth. `name` is from words()."""
+    value = parsed(value)
+    if is_empty(value) or isinstance(value, bool) or _is_aside(name):
+        return
+    if isinstance(value, list):
+        for item in value:
+            yield from find(name, item, wants_text)
+    elif isinstance(value, Mapping):
+        fields = {words(str(each)): inner for each, inner in value.items() if inner is not None}
+        yield from _find_in_fields(name, fields, wants_text)
+    elif kind := _kind_of_a_single_value(name, value, wants_text):
+        yield Finding(kind, value)
+
+
+@lru_cache(maxsize=1024)
+def kind_of_type(type_: str) -> Kind | None:
+    """Return what a type such as tool_use or input_image stands for."""
+    return next((kind for kind, pattern in _TYPES.items() if pattern.fullmatch(type_)), None)
+
+
+def _find_in_fields(name: str, fields: dict[str, Any], wants_text: bool) -> Iterator[Finding]:
+    type_ = next((words(str(fields[each])) for each in fields if each in TYPE_FIELDS), "")
+    is_reasoning = REASONING_TYPE.fullmatch(type_) or fields.get("thought") is True
+    if is_reasoning or _CITATION_TYPE.fullmatch(type_):
+        return
+    kind = kind_of_type(type_) or _kind_of_name(name) or _kind_of_fields(fields)
+    results = [fields[each] for each in fields if each in _RESULT_FIELDS]
+    if kind is None:
+        for inner_name, inner in fields.items():
+            yield from find(inner_name, inner, wants_text)
+    elif kind is Kind.RESULT:
+        yield Finding(kind, results or fields.get("content", fields))
+    else:
+        yield Finding(kind, fields)
+        if kind is Kind.CALL:
+            yield from (Finding(Kind.RESULT, each) for each in results if not is_empty(each))
+
+
+@lru_cache(maxsize=1024)  # Each row repeats the same few names.
+def _is_aside(name: str) -> bool:
+    return bool(_ASIDE.fullmatch(name))
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_name(name: str) -> Kind | None:
+    if _RESULT.fullmatch(name):
+        return Kind.RESULT
+    if _CALL.fullmatch(name):
+        return Kind.CALL
+    return Kind.ATTACHMENT if _ATTACHMENT.fullmatch(name) else None
+
+
+def _kind_of_fields(fields: dict[str, Any]) -> Kind | None:
+    names = fields.keys()
+    if names & {"name", *_TOOL_FIELDS} and names & _ARGUMENT_FIELDS:
+        return Kind.CALL
+    if names & _TOOL_FIELDS and names & {"input", "tool_input", "parameters", *_RESULT_FIELDS}:
+        return Kind.CALL
+    return Kind.ATTACHMENT if names & _MIME_FIELDS and names & _PLACE_FIELDS else None
+
+
+def _kind_of_a_single_value(name: str, value: object, wants_text: bool) -> Kind | None:
+    kind = _kind_of_name(name)
+    if kind:
+        is_a_number = isinstance(value, int | float) or str(value).isdigit()
+        may_count = kind is Kind.CALL or (name.endswith("s") and not name.endswith("ids"))
+        return None if is_a_number and may_count else kind
+    if not isinstance(value, str):
+        return None
+    if DATA_URL.match(value):
+        return Kind.ATTACHMENT
+    if not wants_text:
+        return None
+    is_text = TEXT_NAME.fullmatch(name) or (_PROSE.search(value) and not _LABEL.fullmatch(name))
+    return Kind.TEXT if is_text else None
+
 
 _READ = frozenset({"role", "name", "source", "content", "tool_responses"})
 # These names say too little within a value, but enough as the name of a column.
@@ -33,10 +169,10 @@ _PLACES = {
 class OtherColumns:
     """Checks the rows of one table. It needs them all, to know a copy when it sees one."""
 
-    def __init__(self, table: list[Fields]) -> None:
+    def __init__(self, table: list[Json]) -> None:
         self._table = table
 
-    def check(self, row: Fields) -> None:
+    def check(self, row: Json) -> None:
         """Raise a ValueError that names the column, if replay would lose what it holds."""
         if row.keys() <= _READ:
             return
@@ -47,7 +183,7 @@ class OtherColumns:
         if not (is_result(row) or _calls_in(row) or isinstance(row.get("content"), list)):
             _check_type(row)
 
-    def _is_a_copy(self, finding: Finding, row: Fields) -> bool:
+    def _is_a_copy(self, finding: Finding, row: Json) -> bool:
         """Return whether replay reads the same thing from another place."""
         values = _values(finding.value)
         if finding.kind is Kind.RESULT:
@@ -70,7 +206,7 @@ class OtherColumns:
         return {_values(result.get("content")) for row in self._table for result in results_in(row)}
 
 
-def _findings(row: Fields) -> Iterator[tuple[str, Finding]]:
+def _findings(row: Json) -> Iterator[tuple[str, Finding]]:
     """Yield each part of a conversation that a column holds, after the name of that column."""
     lacks_text, has_calls, is_a_result = _lacks_text(row), bool(_calls_in(row)), is_result(row)
     for column, value in row.items():
@@ -90,7 +226,7 @@ def _findings(row: Fields) -> Iterator[tuple[str, Finding]]:
                 yield column, finding
 
 
-def _check_type(row: Fields) -> None:
+def _check_type(row: Json) -> None:
     """Refuse a row whose type says that its content is something other than a speaker's words."""
     for column, value in row.items():
         if words(str(column)) not in TYPE_FIELDS:
@@ -101,25 +237,25 @@ def _check_type(row: Fields) -> None:
             raise ValueError(f"{fault}. Give it the form of Chat Completions, or drop the row")
 
 
-def _fault(kind: Kind, row: Fields, column: str) -> str:
+def _fault(kind: Kind, row: Json, column: str) -> str:
     if kind is Kind.TEXT and _lacks_text(row):
         return f"it needs a text as content, but its text is in the column {column!r}"
     return f"its column {column!r} holds {kind.value}, which replay does not read there"
 
 
-def _lacks_text(row: Fields) -> bool:
+def _lacks_text(row: Json) -> bool:
     return is_empty(row.get("content")) and not row.get("tool_responses")
 
 
-def _column_of_calls(row: Fields) -> str:
+def _column_of_calls(row: Json) -> str:
     return "tool_calls" if row.get("tool_calls") else "function_call"
 
 
-def _calls_in(row: Fields) -> object:
+def _calls_in(row: Json) -> object:
     return row.get(_column_of_calls(row))
 
 
-def _repeats_a_call(finding: Finding, row: Fields) -> bool:
+def _repeats_a_call(finding: Finding, row: Json) -> bool:
     """Return whether a call names one of the row's own tools, and gives no other call's id."""
     own, found = _values(_calls_in(row)), list(leaves(finding.value))
     ids = {value for name, value in found if name in ("id", "call_id", "tool_call_id")}

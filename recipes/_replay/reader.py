@@ -9,35 +9,44 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
-from .._shared.old_dumps import OldDumps, with_text_metadata
+from _state_persistence.saved_tree import Json
+
+from .._old_dumps import OldDumps, with_text_metadata
 from .columns import OtherColumns
-from .contents import calls_of, reply_of, said_by_a_user, text_of
-from .replies import with_whole_replies
-from .results import RESULT_ROLES, answered_call, call_ids_in, results_in
-from .roles import (
+from .results import answered_call, call_ids_in, results_in, with_whole_replies
+from .rows import (
+    RESULT_ROLES,
+    LogEntry,
+    Participants,
+    PlainText,
+    calls_of,
     check_role,
+    is_dump,
     is_unnamed_autogen_0_2,
     is_unnamed_reply,
     namesakes_of,
+    reply_of,
     role_and_source,
+    said_by_a_user,
     speakers_of,
+    text_of,
+    unusable,
 )
-from .rows import Cast, Fields, Row, Text, is_dump, unusable
 
 _UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
 # What model_validate() calls. Its wrapper would add half as much again to each row.
 _validate_text = chat.TextMessage.__pydantic_validator__.validate_python
 
 
-def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
-    speakers = speakers_of(table, cast)
-    namesakes = namesakes_of(speakers, cast, doubts)
-    from_proxys_side = any(("user", name) in speakers for name in cast.agents)
+def read_rows(table: list[Json], participants: Participants, doubts: list[str]) -> list[LogEntry]:
+    speakers = speakers_of(table, participants)
+    namesakes = namesakes_of(speakers, participants, doubts)
+    from_proxys_side = any(("user", name) in speakers for name in participants.agents)
     if is_unnamed_autogen_0_2(table, speakers):
         doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
-    _check_rows(table, cast)
-    reader = _Reader(cast, namesakes, from_proxys_side)
-    for number, row in with_whole_replies(table, cast):
+    _check_rows(table, participants)
+    reader = _Reader(participants, namesakes, from_proxys_side)
+    for number, row in with_whole_replies(table, participants):
         try:
             reader.read(number, row)
         except Exception as error:
@@ -45,45 +54,47 @@ def read_rows(table: list[Fields], cast: Cast, doubts: list[str]) -> list[Row]:
     return reader.log
 
 
-def _check_rows(table: list[Fields], cast: Cast) -> None:
+def _check_rows(table: list[Json], participants: Participants) -> None:
     """Refuse a row that would be misread, before any rows are joined."""
     other_columns = OtherColumns(table)
     for number, row in enumerate(table, 1):
         if is_dump(row) or _is_unread(row):
             continue
-        role, source = role_and_source(row, cast)
+        role, source = role_and_source(row, participants)
         try:
-            check_role(role, cast)
-            if not _is_system(role, source, cast):
+            check_role(role, participants)
+            if not _is_system(role, source, participants):
                 other_columns.check(row)
         except Exception as error:
             raise unusable(number, error) from error
 
 
-def _is_unread(row: Fields) -> bool:
+def _is_unread(row: Json) -> bool:
     is_studio_trace = row.get("source") == "llm_call_event"
     return is_studio_trace or row.get("type") in _UNREAD_KINDS
 
 
-def _is_system(role: str, source: str, cast: Cast) -> bool:
+def _is_system(role: str, source: str, participants: Participants) -> bool:
     if role:
         return role in ("system", "developer")
-    return source == "system" and source not in cast.names
+    return source == "system" and source not in participants.names
 
 
 class _Reader:
-    def __init__(self, cast: Cast, namesakes: set[str], from_proxys_side: bool) -> None:
-        self.cast = cast
+    def __init__(
+        self, participants: Participants, namesakes: set[str], from_proxys_side: bool
+    ) -> None:
+        self.participants = participants
         self.namesakes = namesakes
         self.from_proxys_side = from_proxys_side  # Then the role assistant may be a person's.
-        self.log: list[Row] = []
+        self.log: list[LogEntry] = []
         self.old_dumps = OldDumps()
         # The last row of calls that was no dump: who made them, and how far they are answered.
         self.caller = ""
         self.unanswered: list[FunctionCall] = []
         self.answers: chat.ToolCallExecutionEvent | None = None
 
-    def read(self, number: int, row: Fields) -> None:
+    def read(self, number: int, row: Json) -> None:
         if _is_unread(row):
             return
         if not is_dump(row):
@@ -95,29 +106,31 @@ class _Reader:
 
     # ---- Rows from message.dump() ----
 
-    def _read_text(self, number: int, row: Fields) -> None:
+    def _read_text(self, number: int, row: Json) -> None:
         """Read a TextMessage without the factory, since most rows are of this kind."""
         row = with_text_metadata(row)
         message = _validate_text(row)
-        text = Text(message.source, message.content, row)
-        self.log.append(Row(number, text, True, message.models_usage is not None))
+        text = PlainText(message.source, message.content, row)
+        self.log.append(LogEntry(number, text, True, message.models_usage is not None))
 
-    def _read_dump(self, number: int, row: Fields) -> None:
-        message = self.cast.parse(self.old_dumps.complete(row))
+    def _read_dump(self, number: int, row: Json) -> None:
+        message = self.participants.parse(self.old_dumps.complete(row))
         by_model = message.models_usage is not None
         if type(message) is chat.TextMessage:  # A lone agent reads a structured message so.
-            self.log.append(Row(number, Text(message.source, message.content, row), True, by_model))
+            self.log.append(
+                LogEntry(number, PlainText(message.source, message.content, row), True, by_model)
+            )
             return
         is_structured = isinstance(message, chat.StructuredMessage)
         if is_structured and _unordered(message.dump()["content"]) != _unordered(row["content"]):
             raise ValueError(f"its {row['type']} does not read back equal")  # As with an alias.
-        self.log.append(Row(number, message, True, by_model))
+        self.log.append(LogEntry(number, message, True, by_model))
 
     # ---- Rows of a speaker and a text, such as those of Chat Completions ----
 
-    def _read_plain(self, number: int, row: Fields) -> None:
-        role, source = role_and_source(row, self.cast)
-        if _is_system(role, source, self.cast):
+    def _read_plain(self, number: int, row: Json) -> None:
+        role, source = role_and_source(row, self.participants)
+        if _is_system(role, source, self.participants):
             return
         for result in results_in(row):
             self._read_result(number, result)
@@ -127,41 +140,41 @@ class _Reader:
         source = self._speaker(row, role, source)
         if calls := calls_of(number, row):
             self._read_calls(number, row, source, calls)
-        elif source in self.cast.agents:
-            self.log.append(Row(number, Text(source, reply_of(row))))
+        elif source in self.participants.agents:
+            self.log.append(LogEntry(number, PlainText(source, reply_of(row))))
         else:
             self._check_is_no_result(row)
             is_reply = role == "assistant" and not self.from_proxys_side
-            by_model = is_reply and source not in self.cast.names
+            by_model = is_reply and source not in self.participants.names
             message = said_by_a_user(source, row.get("content"))
-            self.log.append(Row(number, message, by_model=by_model))
+            self.log.append(LogEntry(number, message, by_model=by_model))
 
-    def _speaker(self, row: Fields, role: str, source: str) -> str:
+    def _speaker(self, row: Json, role: str, source: str) -> str:
         if not source:
             raise ValueError("it needs a text as content, and a source or a speaker's role")
-        if is_unnamed_reply(row, role, source, self.cast):
-            if len(self.cast.agents) != 1:
+        if is_unnamed_reply(row, role, source, self.participants):
+            if len(self.participants.agents) != 1:
                 raise ValueError("its role is assistant, but it has no name to say which one")
-            return next(iter(self.cast.agents))
+            return next(iter(self.participants.agents))
         if role == "user" and source in self.namesakes:
             return "user"
-        if source in self.cast.names or re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
+        if source in self.participants.names or re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", source):
             return source
         # The checksum keeps apart names that differ only in what the API does not accept.
         return f"{re.sub(r'[^a-zA-Z0-9_-]', '_', source)[:55]}_{crc32(source.encode()):08x}"
 
-    def _check_is_no_result(self, row: Fields) -> None:
+    def _check_is_no_result(self, row: Json) -> None:
         if any(call.id in call_ids_in(row) for call in self.unanswered):
             raise ValueError("it gives the id of an open tool call, so give it the role tool")
 
-    def _read_calls(self, number: int, row: Fields, source: str, calls: list[FunctionCall]) -> None:
+    def _read_calls(self, number: int, row: Json, source: str, calls: list[FunctionCall]) -> None:
         if thought := text_of(row.get("content")):
-            self.log.append(Row(number, chat.ThoughtEvent(source=source, content=thought)))
+            self.log.append(LogEntry(number, chat.ThoughtEvent(source=source, content=thought)))
         event = chat.ToolCallRequestEvent(source=source, content=calls)
-        self.log.append(Row(number, event, by_model=True))
+        self.log.append(LogEntry(number, event, by_model=True))
         self.caller, self.unanswered, self.answers = source, list(calls), None
 
-    def _read_result(self, number: int, row: Fields) -> None:
+    def _read_result(self, number: int, row: Json) -> None:
         """Add one result's row to the one event in which AutoGen has all results of a reply."""
         call = answered_call(row, self.unanswered)
         if call is None:
@@ -169,7 +182,7 @@ class _Reader:
         self.unanswered.remove(call)
         if self.answers is None:
             self.answers = chat.ToolCallExecutionEvent(source=self.caller, content=[])
-            self.log.append(Row(number, self.answers))
+            self.log.append(LogEntry(number, self.answers))
         result = FunctionExecutionResult(
             content=text_of(row["content"]), name=call.name, call_id=call.id
         )

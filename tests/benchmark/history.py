@@ -19,7 +19,7 @@ from run import sentences, table
 from workers import POSTGRES, new_postgres
 
 from recipes._database import writes
-from recipes._database.chats import hash_of
+from recipes._database.reads import hash_of
 from recipes._database.tables import RECORDS
 from recipes.chats import Chats
 from recipes.database import open_database

@@ -34,7 +34,7 @@ from service import workers
 from tool_server import note
 from workers import POSTGRES, execute, new_postgres, until
 
-from recipes._database.chats import hash_of
+from recipes._database.reads import hash_of
 from recipes._database.tables import RECORDS, SESSIONS
 from recipes.database import db_expire, db_list, db_read, db_session, open_database
 from state_persistence import StandIn, build_agent, choose_model, snapshot

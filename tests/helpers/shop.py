@@ -19,8 +19,8 @@ IMPATIENT = (
     """
 import runpy, time
 from unittest import mock
-from recipes._database import keeper
-mock.patch.multiple(keeper, HOLD_SECONDS=1.5, RENEW_SECONDS=0.2).start()  # It fails if they move.
+from recipes._database import hold_renewal
+mock.patch.multiple(hold_renewal, HOLD_SECONDS=1.5, RENEW_SECONDS=0.2).start()
 time.time = lambda now=time.time: now() + 3600
 runpy.run_module("recipes.web_service", run_name="__main__")
 """,

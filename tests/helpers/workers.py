@@ -32,7 +32,7 @@ DEAF = (
     """
 import runpy
 from unittest import mock
-mock.patch("recipes._database.keeper._Keeper.listen").start()
+mock.patch("recipes._database.hold_renewal._Renewer.listen").start()
 runpy.run_module("recipes.web_service", run_name="__main__")
 """,
 )

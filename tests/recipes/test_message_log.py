@@ -97,7 +97,9 @@ def test_a_broken_reply_is_an_error_and_stays_out_of_the_log(server, reply, caus
 @posix_only
 async def test_only_the_owner_can_read_the_log_and_its_side_files():
     await log("Hi", db="new/log.db")
-    modes = {stat.S_IMODE(os.stat(f"new/log.db{end}").st_mode) for end in ("", "-wal", "-shm")}
+    with closing(sqlite3.connect("new/log.db")) as reader:  # The side files exist while it is open.
+        reader.execute("SELECT * FROM message_log")
+        modes = {stat.S_IMODE(os.stat(f"new/log.db{end}").st_mode) for end in ("", "-wal", "-shm")}
     assert modes == {0o600}
 
 

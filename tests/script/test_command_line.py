@@ -232,3 +232,21 @@ def test_ctrl_c_is_one_line(server):
 async def test_the_stand_in_serves_an_agent_that_has_tools():
     target = agent(model=StandIn([]), tools=[weather], handoffs=["user"])
     assert await ask(target, "My favorite color is teal.") == "Your favorite color is teal."
+
+
+WITHOUT_THE_LIBRARY = "import sys; sys.modules['_state_persistence'] = None; "
+
+
+def test_a_lone_copy_gives_the_demos_names_and_says_what_session_needs():
+    shutil.copy(SCRIPT, ".")
+    names = "from state_persistence import StandIn, build_agent, choose_model"
+    assert run_alone("-c", WITHOUT_THE_LIBRARY + names).stderr == ""
+    done = run_alone("-c", WITHOUT_THE_LIBRARY + "from state_persistence import session")
+    assert "ImportError: session needs the folder _state_persistence" in done.stderr
+
+
+def test_a_failure_of_the_demo_is_one_line_with_no_key(server):
+    server.answer = lambda request: (401, {"error": {"message": f"Incorrect API key:\n{KEY}"}})
+    done = call(MAIN, OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "[key]" in line and KEY not in line + done.stdout

@@ -1,0 +1,159 @@
+"""An agent or a team, with all agents and teams within it. The outermost one is the target."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
+from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
+from autogen_core.memory import ListMemory
+
+from .autogen_internals import agents, teams
+from .autogen_internals.agents import kinds
+
+Target = ChatAgent | Team
+AnyTarget = TypeVar("AnyTarget", bound=Target)
+Build = Callable[[], AnyTarget | Awaitable[AnyTarget]]
+_Kind = TypeVar("_Kind")
+_FIXED_LABELS = ("canvas", "model_context", "chat_history", "wrapped_agent", "activation_groups")
+
+
+@dataclass
+class ExtraState:
+    """An object whose state AutoGen leaves out, and how to save that as JSON and load it again."""
+
+    holder: object
+    save: Callable[[], Awaitable[Any]]
+    load: Callable[[Any], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a conversation keeps some of its data, such as the memory "notes" of one agent."""
+
+    kind: str
+    name: str
+    owner: str
+
+    @classmethod
+    def of(cls, label: str, owner: str) -> "Place":
+        """Return the place of the extra that is stored under this label."""
+        first, _, rest = label.partition(" ")
+        if first in ("agent", "tool"):
+            return cls(first, rest, owner)
+        kind = first.rstrip("'")
+        return cls(kind if kind in _FIXED_LABELS else "workbench", first, owner)
+
+    @property
+    def words(self) -> str:
+        """Return words such as "tool counter", or only "canvas" if that has no name of its own."""
+        if self.kind in _FIXED_LABELS:
+            return self.name.replace("_", " ")
+        return f"{self.kind} {self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.words} of {self.owner}"
+
+
+@dataclass(eq=False)
+class Node:
+    """One agent or team in the tree."""
+
+    target: Any
+    members: list["Node"]  # Its participants or its inner team. AutoGen's state holds theirs.
+    sub_agents: list[tuple[str, "Node"]]  # Those in its tools or its filter, each with its label.
+    # tool_state.py fills in the rest, which takes time.
+    extras: dict[str, "ExtraState | Node"] = field(default_factory=dict)  # By label.
+    schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
+
+    @property
+    def name(self) -> str:
+        return str(self.target.name)
+
+    @property
+    def kind(self) -> str:
+        return type(self.target).__name__
+
+    @property
+    def is_team(self) -> bool:
+        return isinstance(self.target, BaseGroupChat)
+
+    @property
+    def teams(self) -> list[BaseGroupChat]:
+        """Return the teams at any depth."""
+        return [node.target for node in self.walk() if node.is_team]
+
+    @property
+    def children(self) -> list["Node"]:
+        return self.members + [node for _label, node in self.sub_agents]
+
+    @property
+    def prompt(self) -> str | None:
+        if isinstance(self.target, AssistantAgent):
+            return agents.system_prompt_of(self.target)
+        if isinstance(self.target, SelectorGroupChat):
+            return teams.selector_prompt_of(self.target)
+        return agents.instructions_of(self.target) if "OpenAIAgent" in kinds(self.target) else None
+
+    @cached_property
+    def memories(self) -> dict[str, ListMemory]:
+        """Return an agent's list memories by name. Those with one name go by their position."""
+        found: dict[str, ListMemory] = {}
+        for place, memory in enumerate(agents.memories_of(self.target), 1):
+            if isinstance(memory, ListMemory):
+                found[f"{memory.name} #{place}" if memory.name in found else memory.name] = memory
+        return found
+
+    def walk(self, enters: Callable[["Node"], bool] = lambda _: True) -> Iterator["Node"]:
+        """Yield this node and, if `enters` agrees, each one within it, at any depth."""
+        yield self
+        for child in self.children if enters(self) else []:
+            yield from child.walk(enters)
+
+    def instances(self, kind: type[_Kind]) -> list[_Kind]:
+        """Return the agents or teams of this class, at any depth."""
+        return [node.target for node in self.walk() if isinstance(node.target, kind)]
+
+    def with_members(self) -> Iterator["Node"]:
+        """Yield this node, and each one whose state is within AutoGen's state of it."""
+        yield self
+        for member in self.members:
+            yield from member.with_members()
+
+    def with_all_saved(self) -> Iterator["Node"]:
+        """Yield this node, its members and the sub-agents among their extras, at any depth."""
+        for node in self.with_members():
+            yield node
+            for extra in node.extras.values():
+                if isinstance(extra, Node):
+                    yield from extra.with_all_saved()
+
+
+def tree_of(target: Target) -> Node:
+    """Find all agents and teams within the target."""
+    if isinstance(target, BaseGroupChat):
+        return Node(target, list(map(tree_of, teams.participants_of(target))), [])
+    if isinstance(target, SocietyOfMindAgent):
+        return Node(target, [tree_of(agents.inner_team_of(target))], [])
+    if isinstance(target, MessageFilterAgent):
+        return Node(target, [], [("wrapped_agent", tree_of(agents.wrapped_agent_of(target)))])
+    sub_agents = [
+        (f"agent {agents.shown_name_of(tool, workbench)}", tree_of(runner))
+        for workbench in agents.workbenches_of(target)
+        for tool in agents.stateful_tools_of(workbench)
+        if (runner := agents.runner_of(tool)) is not None
+    ]
+    return Node(target, [], sub_agents)
+
+
+async def build_tree(build: Build[Any]) -> Node:
+    """Call build(), which may be async, and return the tree of its agent or team."""
+    if not callable(build):
+        raise TypeError("build must be a function that makes a new agent or team on each call")
+    built = build()
+    target = await built if isinstance(built, Awaitable) else built
+    if not hasattr(target, "save_state"):
+        raise TypeError(f"build() must return an agent or a team, not a {type(target).__name__}")
+    return tree_of(target)

@@ -1,0 +1,145 @@
+"""The facts of a ListMemory, which AutoGen's state leaves out.
+
+A fact is either the conversation's own, or build() gave it. A snapshot notes the given ones by
+their hashes, so that a later block can bring them up to date and leave the others alone.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
+
+from .errors import StateError, as_state_errors
+from .identity_dict import IdentityDict
+from .repair import without_surrogates
+from .saved_tree import Setup
+
+_MIME_TYPES = {str(each): each for each in MemoryMimeType}
+
+
+@dataclass
+class SavedMemory:
+    facts: list[MemoryContent]
+    given: list[str]  # The hashes of what build() gave last. The conversation may have removed it.
+
+    def has_own_facts(self) -> bool:
+        return bool(Counter(_hashes(self.facts)) - Counter(self.given))
+
+
+@dataclass
+class _FactsFromBuild:
+    original: list[MemoryContent]  # The very list. Other conversations may have it too.
+    hashes: list[str]
+
+
+_GIVEN: IdentityDict[list[str]] = (
+    IdentityDict()
+)  # For each memory that a block or a restore has filled.
+_FROM_BUILD: IdentityDict[_FactsFromBuild | None] = IdentityDict()  # Only while the block is open.
+
+
+# ---- A save and a load ----
+
+
+def pack_memories(owner: str, memories: dict[str, ListMemory]) -> Setup:
+    """Return the fields of a setup that hold these memories."""
+    facts, given = {}, {}
+    for name, memory in memories.items():
+        if (built := _FROM_BUILD.get(memory)) and _hashes(built.original) != built.hashes:
+            raise StateError(
+                f"the list that {owner}'s memory {name} was built with has changed during the "
+                "block, but the memory has its own copy. Use memory.add, or make a new list."
+            )
+        facts[name] = list(map(_pack, memory.content))
+        if hashes := _GIVEN.get(memory):
+            given[name] = hashes
+    return {"memory": facts, "given": given} if given else {"memory": facts}
+
+
+def unpack_memories(setup: Setup) -> dict[str, SavedMemory]:
+    given = setup.get("given", {})
+    if not all(isinstance(each, list) and set(map(type, each)) <= {str} for each in given.values()):
+        raise ValueError("the note of the given facts is no list of hashes")
+    return {
+        name: SavedMemory(list(map(_unpack, facts)), given.get(name, []))
+        for name, facts in setup["memory"].items()
+    }
+
+
+def fill_memory(memory: ListMemory, saved: SavedMemory) -> None:
+    memory.content = saved.facts  # Never in place: other conversations may have that list.
+    _GIVEN.set(memory, saved.given)
+
+
+# ---- Within a block ----
+
+
+@contextmanager
+def copying_given_facts(memories: Iterable[ListMemory]) -> Iterator[list[ListMemory]]:
+    """Give each memory its own copy of what build() gave it, and yield those memories.
+
+    One that was filled before is left out, since it holds the conversation's own facts.
+    """
+    fresh = []
+    try:
+        for memory in memories:
+            if _GIVEN.get(memory) is None:
+                with as_state_errors(f"the memory {memory.name} would not come back"):
+                    built = _FactsFromBuild(memory.content, _hashes(memory.content))
+                fill_memory(memory, SavedMemory(list(map(_copy, built.original)), built.hashes))
+                _FROM_BUILD.set(memory, built)
+                fresh.append(memory)
+        yield fresh
+    finally:
+        for memory in fresh:
+            _FROM_BUILD.set(memory, None)
+
+
+def update_facts(memory: ListMemory, *, allow_changes: bool) -> None:
+    """Bring the given facts of a loaded memory up to date.
+
+    Some programs give facts only to a new chat, so to give none counts only with `allow_changes`.
+    """
+    given, earlier = _FROM_BUILD.get(memory), _GIVEN.get(memory) or []
+    if not given or earlier == given.hashes or not (given.hashes or allow_changes):
+        return
+    offered = dict(zip(given.hashes, given.original, strict=False))
+    leaving = Counter(each for each in earlier if each not in offered)
+    facts, known = [], set(earlier)
+    for fact, its_hash in zip(memory.content, _hashes(memory.content), strict=True):
+        known.add(its_hash)
+        if leaving[its_hash]:  # A further copy is one that the conversation added.
+            leaving[its_hash] -= 1
+        else:
+            facts.append(fact)
+    facts += [_copy(fact) for its_hash, fact in offered.items() if its_hash not in known]
+    fill_memory(memory, SavedMemory(facts, given.hashes))
+
+
+# ---- One fact ----
+
+
+def _pack(fact: MemoryContent) -> dict[str, Any]:
+    """Return the fact as JSON. With model_dump(), an image or an enum would come back changed."""
+    return {**vars(fact), "mime_type": str(fact.mime_type)}
+
+
+def _unpack(dump: dict[str, Any]) -> MemoryContent:
+    mime_type = _MIME_TYPES.get(dump["mime_type"], dump["mime_type"])
+    if isinstance(content := dump["content"], str):  # Each request holds it.
+        content = without_surrogates(content)
+    return MemoryContent.model_validate({**dump, "content": content, "mime_type": mime_type})
+
+
+def _copy(fact: MemoryContent) -> MemoryContent:
+    return fact.model_copy(deep=True)
+
+
+def _hashes(facts: list[MemoryContent]) -> list[str]:
+    texts = (json.dumps(_pack(fact), sort_keys=True) for fact in facts)
+    return [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]

@@ -1,0 +1,227 @@
+"""Find the extras: the tools' states and all else that AutoGen's own state leaves out.
+
+Each has a label, under which it is stored: "agent researcher", "tool counter", "canvas", or a
+workbench's class and the names of its tools. So a state finds its place after tools have moved.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.teams import GraphFlow
+from autogen_core.model_context import ChatCompletionContextState
+from autogen_core.tools import BaseTool, BaseToolWithState, Workbench
+from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
+
+from .autogen_internals import agents
+from .autogen_internals.agents import (
+    inherits,
+    is_autogens,
+    kinds,
+    stateful_tools_of,
+    workbenches_of,
+)
+from .autogen_internals.teams import fired_groups_of
+from .errors import IF_STATELESS, StateError
+from .identity_dict import IdentityDict
+from .live_tree import ExtraState, Node, Target
+from .repair import without_surrogates
+from .saved_tree import State
+from .sharing import has_own_block
+
+_WITH_A_CONTEXT = {"CodeExecutorAgent", "SocietyOfMindAgent"}
+_SURFERS = {"FileSurfer", "MultimodalWebSurfer"}
+_WITH_EXTRAS = {"AssistantAgent", "MessageFilterAgent", "GraphFlow", *_WITH_A_CONTEXT, *_SURFERS}
+_LAST_SCHEMAS: IdentityDict[list[Mapping[str, Any]]] = IdentityDict()
+
+
+async def with_extras(tree: Node, *, lists_tools: bool = True) -> Node:
+    """Fill in the extras and the tools' schemas at every depth, and return the tree."""
+    found: list[tuple[str, ExtraState | Node]] = [*await _extra_states_of(tree.target)]
+    for label, node in tree.sub_agents:
+        if label == "wrapped_agent" or not has_own_block(node.target):
+            found.append((label, await with_extras(node, lists_tools=lists_tools)))
+    tree.extras = _by_label(found)
+    if lists_tools:
+        await list_tools(tree)
+    for member in tree.members:
+        await with_extras(member, lists_tools=lists_tools)
+    return tree
+
+
+async def list_tools(node: Node) -> None:
+    """Fill in the schemas of this one agent's handoffs and tools."""
+    if isinstance(node.target, AssistantAgent):
+        node.schemas = agents.handoff_schemas_of(node.target) + await tool_schemas_of(node.target)
+    elif "OpenAIAgent" in kinds(node.target):
+        node.schemas = node.target.tools
+
+
+def can_have_extras(target: Target) -> bool:
+    """Return whether it is, or derives from, one of AutoGen's classes that leave something out."""
+    return bool(kinds(target) & _WITH_EXTRAS)
+
+
+async def _extra_states_of(target: Any) -> list[tuple[str, ExtraState]]:
+    if isinstance(target, AssistantAgent):
+        return [*await _in_workbenches(target), *_canvases(target)]
+    if isinstance(target, GraphFlow):
+        return [("activation_groups", _extra(target, _save_groups, _load_groups))]
+    if kinds(target) & _WITH_A_CONTEXT:
+        context = target.model_context
+        return [("model_context", ExtraState(context, context.save_state, context.load_state))]
+    if kinds(target) & _SURFERS:
+        return [("chat_history", _extra(target, _save_history, _load_history))]
+    return []
+
+
+def _extra(holder: object, save: Callable[..., Any], load: Callable[..., Any]) -> ExtraState:
+    return ExtraState(holder, partial(save, holder), partial(load, holder))
+
+
+# ---- Labels ----
+
+
+def match_labels(saved: Collection[str], own: Collection[str]) -> dict[str, str]:
+    """Return the saved label for each own label that has one.
+
+    A workbench that gained or lost a tool is known by its class and the tools that it kept.
+    """
+    matches = {label: label for label in own if label in saved}
+    for label in own:
+        for earlier in saved:
+            is_free = label not in matches and earlier not in matches.values()
+            if is_free and _is_same_workbench(earlier, label):
+                matches[label] = earlier
+    return matches
+
+
+def _is_same_workbench(one: str, other: str) -> bool:
+    (kind, *names), (other_kind, *other_names) = one.split(" "), other.split(" ")
+    return kind == other_kind and bool(set(names) & set(other_names))
+
+
+def _by_label(found: list[tuple[str, ExtraState | Node]]) -> dict[str, ExtraState | Node]:
+    extras: dict[str, ExtraState | Node] = {}
+    for label, extra in found:
+        while label in extras:  # Those with one label go by their order.
+            label += "'"
+        extras[label] = extra
+    return extras
+
+
+# ---- Workbenches and tools ----
+
+
+async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
+    """Return the schemas of the tools in all of the agent's workbenches, in their order."""
+    return [schema for each in workbenches_of(agent) for schema in await schemas_of(each)]
+
+
+async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
+    """Return the schemas of its tools or, if its server has died, those that it listed last."""
+    try:
+        schemas: list[Mapping[str, Any]] = list(await workbench.list_tools())
+    except Exception:
+        if (last := _LAST_SCHEMAS.get(workbench)) is None:
+            raise
+        return last
+    _LAST_SCHEMAS.set(workbench, schemas)
+    return schemas
+
+
+async def has_state(workbench: Workbench) -> bool:
+    """Return whether it has a state, or holds a tool that has one, such as an AgentTool."""
+    name = f"the workbench {type(workbench).__name__}"
+    return bool(stateful_tools_of(workbench)) or await _keeps_a_state(name, workbench.save_state)
+
+
+async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bool:
+    """Return whether the workbench or the tool that has this method keeps a state of its own.
+
+    An empty state counts, since it can fill later. Raise StateError if the method fails.
+    """
+    if is_autogens(save):  # These return only a label, or the states of what is within.
+        return False
+    try:
+        await save()
+    except NotImplementedError:
+        return False
+    except Exception as error:
+        fault = f"{name} cannot be saved, as its save_state raised {type(error).__name__}."
+        raise StateError(f"{fault} Mend that method. {IF_STATELESS}") from error
+    return True
+
+
+async def _in_workbenches(agent: AssistantAgent) -> list[tuple[str, ExtraState]]:
+    found = []
+    for workbench in agents.workbenches_of(agent):
+        kind = type(workbench).__name__
+        if await _keeps_a_state(f"{agent.name}'s workbench {kind}", workbench.save_state):
+            names = sorted(tool["name"] for tool in await schemas_of(workbench))
+            extra = ExtraState(workbench, workbench.save_state, workbench.load_state)
+            found.append((" ".join([kind, *names]), extra))
+        for tool in stateful_tools_of(workbench):
+            name = agents.shown_name_of(tool, workbench)
+            is_typed = inherits(tool, BaseToolWithState.save_state_json)
+            if is_typed or await _keeps_a_state(
+                f"{agent.name}'s tool {name}", tool.save_state_json
+            ):
+                save = partial(_save_typed, tool) if is_typed else tool.save_state_json
+                found.append((f"tool {name}", ExtraState(tool, save, tool.load_state_json)))
+    return found
+
+
+async def _save_typed(tool: BaseTool[Any, Any]) -> State:
+    """Return a typed state as JSON. AutoGen's dump would leave a date or a set in it."""
+    assert isinstance(tool, BaseToolWithState)
+    state = tool.save_state()
+    with suppress(ValueError):  # Then it is saved as AutoGen would save it.
+        as_json: State = state.model_dump(mode="json", by_alias=True)
+        if state.model_validate(as_json) == state:
+            return as_json
+    return await tool.save_state_json()
+
+
+# ---- Canvases, graphs and surfers ----
+
+
+def _canvases(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
+    for memory in agents.memories_of(agent):
+        if isinstance(memory, TextCanvasMemory) and isinstance(memory.canvas, TextCanvas):
+            yield "canvas", _extra(memory.canvas, _save_canvas, _load_canvas)
+
+
+async def _save_canvas(canvas: TextCanvas) -> list[Any]:
+    """Return the files as a list, because the model sees them in their order."""
+    return [[name, texts] for name, texts in agents.revisions_of(canvas).items()]
+
+
+async def _load_canvas(canvas: TextCanvas, files: list[Any]) -> None:
+    agents.clear_canvas(canvas)  # The canvas itself stays, since its tools hold it.
+    for name, texts in files:
+        for text in texts:
+            canvas.add_or_update_file(without_surrogates(name), without_surrogates(text))
+
+
+async def _save_groups(graph: GraphFlow) -> list[list[str]]:
+    """Return the groups of edges that have fired. Without them, a cycle ends early."""
+    fired = await fired_groups_of(graph)
+    return sorted([node, group] for node, groups in fired.items() for group in groups)
+
+
+async def _load_groups(graph: GraphFlow, pairs: list[list[str]]) -> None:
+    fired = await fired_groups_of(graph)
+    fired.clear()
+    for node, group in pairs:
+        fired.setdefault(node, set()).add(group)
+
+
+async def _save_history(surfer: Target) -> State:
+    return ChatCompletionContextState(messages=agents.chat_history_of(surfer)).model_dump()
+
+
+async def _load_history(surfer: Target, state: State) -> None:
+    agents.chat_history_of(surfer)[:] = ChatCompletionContextState.model_validate(state).messages

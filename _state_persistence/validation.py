@@ -1,0 +1,164 @@
+"""Check that a saved state fits its target. AutoGen's load_state() takes a wrong one silently.
+
+A setup is what a snapshot notes about how an agent or a team was built.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import autogen_agentchat.state
+
+from .errors import RECIPES, UNWRAP_IT, UPGRADE_IT, StateError
+from .live_tree import Node
+from .memory import pack_memories
+from .repair import check_history, mend_beside_the_history
+from .saved_tree import EXTRAS_FIELD, UNFINISHED_FIELD, Json, SavedState, Setup
+
+
+class OtherTeamError(StateError):
+    """The state is of a team with other participants."""
+
+    fault = ""  # The message without its advice, so that a recipe can give better advice.
+
+
+# ---- Setups ----
+
+
+def setup_of(node: Node) -> Setup:
+    return {
+        "kind": node.kind,
+        "name": node.name,
+        "system_message": node.prompt,
+        "tools": {_tool_name(schema): fingerprint(schema) for schema in node.schemas},
+        "participants": [member.name for member in node.members],
+        **pack_memories(node.name, node.memories),
+    }
+
+
+def check_owner(saved: Setup, node: Node) -> None:
+    """Refuse the state of another agent or team. allow_changes does not cover this."""
+    if (saved["kind"], saved["name"]) != (node.kind, node.name):
+        owner = f"{saved['kind']} {saved['name']!r}"
+        raise StateError(f"the state belongs to {owner}, not to {node.kind} {node.name!r}.")
+    check_members(node.name, saved["participants"], [member.name for member in node.members])
+
+
+def check_changes(setups: list[tuple[Setup, Node]]) -> None:
+    """Refuse the edits that allow_changes accepts. Each saved setup comes with its node."""
+    if changes := [change for saved, node in setups for change in _changes(saved, node)]:
+        raise StateError(
+            f"the state was saved by a different setup: {', '.join(changes)}. "
+            "Pass allow_changes=True to go on anyway."
+        )
+
+
+def fingerprint(schema: Mapping[str, Any]) -> str:
+    """Return a hash of a tool's schema, in which the spacing of its description does not count.
+
+    Python 3.13 strips a docstring's indentation, and earlier versions do not.
+    """
+    if description := schema.get("description"):
+        schema = {**schema, "description": " ".join(description.split())}
+    return _hash(schema)
+
+
+def _hash(schema: Mapping[str, Any]) -> str:
+    """Hash the schema, since it can hold an API key in a default value or a URL."""
+    lasting = {k: v for k, v in schema.items() if k not in ("headers", "authorization")}
+    return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()
+
+
+def _tool_name(schema: Mapping[str, Any]) -> str:
+    return str(schema.get("name") or schema.get("server_label") or schema["type"])
+
+
+def _changes(saved: Setup, node: Node) -> list[str]:
+    """Return the differences that allow_changes can accept, in words."""
+    tools = {_tool_name(schema): schema for schema in node.schemas}
+    changes = differences(saved["memory"], node.memories, f"{node.name}'s memory ")
+    changes += differences(saved["tools"], tools, f"{node.name}'s tool ")
+    for name, schema in tools.items():
+        same = (fingerprint(schema), _hash(schema))  # Older files hashed the schema as it was.
+        if name in saved["tools"] and saved["tools"][name] not in same:
+            changes.append(f"{node.name}'s tool {name} changed")
+    if saved["system_message"] != node.prompt:
+        changes.append(f"{node.name}'s system message changed")
+    return changes
+
+
+def check_members(name: str, old: list[str], new: list[str]) -> None:
+    """Refuse other participants, and the same ones in another order."""
+    if old != new:
+        changes = differences(old, new, "participant ") or moves(old, new)
+        advice = f" If you changed the team on purpose, see {RECIPES}.change_team."
+        if any("/" in member for member in old):  # AutoGen before 0.4.9 wrote name/team_id.
+            advice = UPGRADE_IT
+        fault = f"the state is of another team than {name}: {', '.join(changes)}."
+        error = OtherTeamError(fault + advice)
+        error.fault = fault
+        raise error
+
+
+def differences(old: Collection[str], new: Collection[str], prefix: str = "") -> list[str]:
+    """Say which names were removed, and which were added."""
+    removed = [f"{prefix}{name} was removed" for name in old if name not in new]
+    added = [f"{prefix}{name} was added" for name in new if name not in old]
+    return removed + added
+
+
+def moves(old: list[str], new: list[str]) -> list[str]:
+    """Say which of the names that both lists have are in another order."""
+    before, after = [name for name in old if name in new], [name for name in new if name in old]
+    return [f"{a} was moved" for a, b in zip(before, after, strict=True) if a != b]
+
+
+# ---- AutoGen's own state ----
+
+
+def check_state(name: str, state: SavedState, like: SavedState, *, mend: bool = False) -> None:
+    """Refuse a state that does not fit the target. `like` is the target's own state.
+
+    With `mend`, also mend in place the messages that a provider would reject.
+    """
+    for member, own, saved in like.walk_beside(state, name):
+        if saved.is_unfinished:
+            if UNFINISHED_FIELD not in own.json:
+                raise StateError(f"{member}'s turn is unfinished. Use {RECIPES}.approvals for it.")
+        else:
+            _check_type(member, str(saved.type), str(own.type))
+            if own.is_built_in:  # A custom agent's load_state() is the judge of its own state.
+                _check_fields(member, saved, own)
+            for history in _histories(saved, own):
+                check_history(member, history, mend=mend)
+        if mend:
+            mend_beside_the_history(saved)
+
+
+def _check_type(name: str, kind: str, own_kind: str) -> None:
+    # In a custom agent's state, "type" can mean anything. AutoGen's types all end in "State".
+    if kind != own_kind and (kind.endswith("State") or own_kind.endswith("State")):
+        hint = "" if kind.endswith("State") else UNWRAP_IT
+        raise StateError(f"{name} needs a state of type {own_kind}, but its type is {kind}.{hint}")
+
+
+def _check_fields(name: str, saved: SavedState, own: SavedState) -> None:
+    kind, version = saved.type, saved.json.get("version")
+    if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - saved.json.keys():
+        raise ValueError(f"{name}'s {kind} has no {min(missing)}")
+    if version not in ("1.0.0", own.json["version"]):
+        raise StateError(f"{name}'s state has the unknown version {version}.")
+    if kind == "TeamState":
+        # Sorted, since an editor or a database may have changed the order of the fields.
+        check_members(name, sorted(saved.entries), sorted(own.entries))
+
+
+def _histories(saved: SavedState, own: SavedState) -> Iterator[list[Json]]:
+    """Yield the messages of each model context in this one state, and those of a surfer."""
+    if own.is_built_in and "messages" in own.json.get("llm_context", ()):
+        yield saved.json["llm_context"]["messages"]
+    if isinstance(extras := saved.json.get(EXTRAS_FIELD), Mapping):
+        for label in ("model_context", "chat_history"):
+            if "messages" in extras.get(label, ()):  # A custom context may have another design.
+                yield extras[label]["messages"]

@@ -1,0 +1,210 @@
+"""What the person may see of a stored chat: its record, or else what can be told from its state.
+
+A state does not mark what was public. So this goes by names, and leaves out each that is in doubt.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from autogen_agentchat import messages as chat
+from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
+from autogen_core import Image
+
+from _state_persistence.autogen_internals.agents import (
+    handoff_targets_of,
+    initial_messages_of,
+    is_autogens,
+)
+from _state_persistence.autogen_internals.teams import (
+    message_factory_of,
+    speaking_name_of,
+    thread_of,
+)
+from _state_persistence.images import KeptImage, keeping_images
+from _state_persistence.live_tree import Node
+from _state_persistence.repair import EMPTY_REPLY
+from _state_persistence.saved_tree import Json, said_in_public
+
+from .._approvals.pausing_agent import PausingAgent
+from .._approvals.unfinished_turn import pending_if_unfinished
+from .._database.connections import state_of
+from .._database.reads import Chat, ChatRow, read_record
+from .._database.writes import ChatStore
+from .builder import Builder
+from .chat_errors import found
+from .public_stream import (
+    WITH_A_MODEL,
+    handoff_names,
+    images_in,
+    public_message,
+    speakers,
+    unwrapped,
+    words_of,
+    words_of_a_thought,
+)
+from .reasoning import without_reasoning
+from .redaction import calls_without_keys, knowing_the_keys_of, words_without_keys
+
+# Any other class may have put inner messages beside its reply.
+_KNOWN = (*WITH_A_MODEL, UserProxyAgent)
+_Said = Iterator[tuple[str, str, list[Image]]]  # Each has its source, its words and its images.
+_PUBLIC_FIELDS = ("source", "content", "cut_off", "images")
+
+
+@dataclass(frozen=True)
+class View:
+    """What the person may see of a chat, at one moment."""
+
+    messages: list[Json]  # Each has a source and a content, and may have cut_off and images.
+    pending: list[Json]  # The calls that wait for a decision.
+    running: bool
+    version: int  # An edit has to name it.
+
+
+async def read_view(builder: Builder, chat: Chat) -> View:
+    """Return what the person may see of the chat. This does not wait for a turn."""
+    messages = None
+    while messages is None:  # Again, if the record was replaced between the two queries.
+        row = await found(chat)
+        if not row.is_recorded:
+            row, messages = await _read_the_state(builder, chat)
+        elif saves := await read_record(chat, row.revision):
+            messages = [_public_fields(message) for save in saves for message in save.messages]
+    pending = [] if row.is_running else row.pending  # A call that runs looks like one.
+    return View(messages, calls_without_keys(pending or []), bool(row.is_running), row.revision)
+
+
+async def _read_the_state(builder: Builder, chat: Chat) -> tuple[ChatRow, list[Json]]:
+    # To read a long state blocks the event loop, so other work gets a turn between two of them.
+    async with state_of(chat.engine).queue("state readers").first_place():
+        row = await found(chat, with_state=True)
+        async with builder.block(ChatStore(chat, row.state)) as tree:
+            row.pending = pending_if_unfinished(tree)
+            return row, await messages_in_the_state(tree)
+
+
+def _public_fields(message: Json) -> Json:
+    return {name: message[name] for name in _PUBLIC_FIELDS if name in message}
+
+
+# ---- A state that the record does not cover ----
+
+
+async def messages_in_the_state(tree: Node) -> list[Json]:
+    """Return the public messages. A tool's summary is never rebuilt, as it may be private."""
+    return _public(tree, await _history(tree))
+
+
+class StateReading(NamedTuple):
+    """A target's messages at one moment, to find those that a db_session block adds."""
+
+    public: list[Json]
+    dumps: list[Json]  # Of all messages, also the private ones.
+    texts: set[str]  # Of a custom agent's state, in which we cannot tell the messages.
+
+    @classmethod
+    async def of(cls, tree: Node) -> "StateReading":
+        history, agent = await _history(tree), unwrapped(tree).target
+        with knowing_the_keys_of(tree):
+            public = _public(tree, history)
+        is_custom = not (tree.is_team or isinstance(agent, WITH_A_MODEL))
+        return cls(public, history, set(_texts_in(await agent.save_state() if is_custom else [])))
+
+    def news_since(self, old: "StateReading") -> list[Json] | None:
+        """Return the public messages that were added, or None if an earlier one has changed."""
+        is_unchanged = self.dumps[: len(old.dumps)] == old.dumps and old.texts <= self.texts
+        return self.public[len(old.public) :] if is_unchanged else None
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
+
+
+def _public(tree: Node, history: list[Json]) -> list[Json]:
+    said = _of_a_team(tree, history) if tree.is_team else _of_a_lone_agent(unwrapped(tree), history)
+    with keeping_images():
+        return [
+            public_message(source, words_without_keys(words), images)
+            for source, words, images in said
+            if images or (words.strip() and words != EMPTY_REPLY)
+        ]
+
+
+def _of_a_team(team: Node, thread: list[Json]) -> _Said:
+    sure, agents = _sure_speakers(team), handoff_names(team)
+    factory = message_factory_of(team.target)
+    in_tools = {speaking_name_of(n.target) for each in sure.values() for n in list(each.walk())[1:]}
+    for dump in said_in_public(thread, factory, sure.keys() - in_tools - {"user"}):
+        message: Any = factory.create(dump)
+        if message.source in sure:
+            yield message.source, words_of(message, sure[message.source], agents), []
+        elif message.source == "user":
+            yield _of_the_person(message)
+
+
+def _of_the_person(message: chat.BaseChatMessage) -> tuple[str, str, list[Image]]:
+    if isinstance(message, chat.MultiModalMessage):
+        return "user", _text_in(message.content), images_in(message.content)
+    context = message.context if isinstance(message, chat.HandoffMessage) else []
+    photos = [each.content for each in context if getattr(each, "source", None) == "user"]
+    return "user", message.to_text(), [image for each in photos for image in images_in(each)]
+
+
+def _text_in(parts: list[Any]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def _sure_speakers(team: Node) -> dict[str, Node]:
+    """Return the agents whose names are in no doubt. A nested society leaves its members' words."""
+    agents, direct = list(map(unwrapped, speakers(team))), list(map(unwrapped, team.members))
+    in_doubt = set()
+    for node in agents:
+        if not isinstance(node.target, _KNOWN):
+            in_doubt.add(node.name)
+        elif isinstance(node.target, SocietyOfMindAgent) and node not in direct:
+            in_doubt.update(speaking_name_of(each.target) for each in node.members[0].walk())
+    return {node.name: node for node in agents if node.name not in in_doubt}
+
+
+async def _history(tree: Node) -> list[Json]:
+    """Return the dumps of a team's thread, or of a lone agent's context without its examples."""
+    if tree.is_team:
+        return [dict(message.dump()) for message in await thread_of(tree.target)]
+    if not isinstance(agent := unwrapped(tree).target, WITH_A_MODEL):
+        return []
+    history = list((await agent.model_context.save_state()).get("messages", []))
+    initial = initial_messages_of(agent.model_context)
+    has_examples = history[: len(initial)] == [message.model_dump() for message in initial]
+    return history[len(initial) :] if has_examples else history
+
+
+def _of_a_lone_agent(node: Node, history: list[Json]) -> _Said:
+    agent = node.target
+
+    def is_from(message: dict[str, Any], kind: str, source: str) -> bool:
+        return (message.get("type"), message.get("source")) == (kind, source)
+
+    # A subclass with its own stream may have hidden a part of what its model wrote.
+    shows_its_replies = all(
+        is_autogens(method) or method is PausingAgent.on_messages_stream
+        for method in (type(agent).on_messages_stream, type(agent).run_stream)
+    )
+    for message, following in zip(history, [*history[1:], {}], strict=False):
+        content = message["content"]
+        if is_from(message, "UserMessage", "user") and isinstance(content, str):
+            yield "user", content, []
+        elif is_from(message, "UserMessage", "user"):
+            images = [KeptImage(part["data"]) for part in content if isinstance(part, dict)]
+            yield "user", _text_in(content), [*images]
+        elif not (shows_its_replies and is_from(message, "AssistantMessage", agent.name)):
+            continue
+        elif isinstance(content, list):
+            if any(call["name"] in handoff_targets_of(agent) for call in content):
+                yield agent.name, words_of_a_thought(message["thought"], node), []
+        elif not is_from(following, "UserMessage", agent.name):  # Else code, and then its output.
+            yield agent.name, without_reasoning(content), []

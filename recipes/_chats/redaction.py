@@ -1,0 +1,127 @@
+"""Keep API keys out of the log, the answers and the rows. In this file, a key is an API key."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from _state_persistence.autogen_internals.agents import (
+    model_client_of,
+    model_context_of,
+    workbenches_of,
+)
+from _state_persistence.autogen_internals.clients import api_key_of, clients_within
+from _state_persistence.command_line import explain
+from _state_persistence.live_tree import Node
+
+_KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the request that is running.
+_LOGGERS = (
+    "autogen_core",
+    "autogen_core.events",
+    "autogen_agentchat",
+    "autogen_agentchat.events",
+    "autogen_ext.tools.mcp._actor",
+    "asyncio",  # It logs the error of a task that nobody awaited.
+)
+_NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE)
+
+
+def hide_keys(tree: Node) -> None:
+    """From here on in this task, know the target's keys, and drop each log line that holds one."""
+    _KEYS.set(_keys_within(tree))
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_holds_no_key)
+
+
+@contextmanager
+def knowing_the_keys_of(tree: Node) -> Iterator[None]:
+    """Know the target's keys only within the block, for a task that is not ours."""
+    token = _KEYS.set(_keys_within(tree))
+    try:
+        yield
+    finally:
+        _KEYS.reset(token)
+
+
+def log_failure(what: str, error: BaseException) -> str:
+    """Log the error in one line, without the known keys, and return that line."""
+    cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
+    keys = _longest_first(_KEYS.get([]) + _environments_keys())
+    logging.error("%s", line := f"{what} failed: {explain(cause, keys)}")
+    return line
+
+
+def error_without_keys(text: str) -> str:
+    """Hide each known key. A short one may be a dummy, and customer_id is a word, so those stay."""
+    for key in _known_keys():
+        if len(key) >= 8 and not re.fullmatch("[a-z_]+", key):
+            text = text.replace(key, "[key]")
+    return text
+
+
+def words_without_keys(text: str) -> str:
+    """Hide each known key that cannot be anything else, since this text is no error."""
+    for key in _long_keys():
+        text = text.replace(key, "[key]")
+    return text
+
+
+def start_of_a_key(text: str) -> str:
+    """Return the end of the text, if a key begins so. A stream sends a key in several chunks."""
+    return max((overlap(text, key) for key in _long_keys()), key=len, default="")
+
+
+def overlap(text: str, word: str) -> str:
+    """Return the longest start of the word, short of all of it, in which the text ends."""
+    return next(word[:n] for n in reversed(range(len(word))) if text.endswith(word[:n]))
+
+
+def calls_without_keys(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**call, "arguments": words_without_keys(call["arguments"])} for call in pending]
+
+
+def _keys_within(tree: Node) -> list[str]:
+    own = [key for node in tree.walk() for key in _keys_of(node.target) if isinstance(key, str)]
+    return _longest_first(own + _environments_keys())
+
+
+def _known_keys() -> list[str]:
+    keys = _KEYS.get(None)
+    return _longest_first(_environments_keys()) if keys is None else keys
+
+
+def _long_keys() -> list[str]:
+    return [key for key in _known_keys() if len(key) >= 16 and re.search("[0-9]", key)]
+
+
+def _longest_first(keys: list[str]) -> list[str]:
+    """Sort the keys, since one can be a part of another."""
+    return sorted({key for key in keys if len(key) > 3}, key=len, reverse=True)
+
+
+def _environments_keys() -> list[str]:
+    return [os.environ[name].strip() for name in os.environ if name.endswith(("_KEY", "_TOKEN"))]
+
+
+def _keys_of(agent: Any) -> Iterator[object]:
+    """Yield what build() may have given as a key to the agent's models and MCP servers."""
+    summarizer = getattr(model_context_of(agent), "summarizer", None)
+    for model in (model_client_of(agent), summarizer):
+        for client in clients_within(model):
+            yield api_key_of(client)
+    for workbench in workbenches_of(agent):
+        server = getattr(workbench, "server_params", None)
+        settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
+        for name, value in settings.items():
+            if _NAME_OF_A_KEY.fullmatch(name):
+                yield str(value).rpartition(" ")[2]  # Without a word such as Bearer.
+
+
+def _holds_no_key(record: logging.LogRecord) -> bool:
+    if not (keys := _KEYS.get([])):
+        return True
+    line = logging.Formatter().format(record)
+    return not any(key in line for key in keys)

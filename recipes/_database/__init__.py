@@ -1,1 +1,0 @@
-"""Every table and all SQL: the rows of a chat, the hold, and the two dialects."""

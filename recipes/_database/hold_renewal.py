@@ -1,0 +1,147 @@
+"""A thread that renews an engine's holds, and listens for stops.
+
+It has an event loop and a connection of its own. So it waits neither behind the worker's requests,
+nor for the engine's pool, nor for the default threads, in which host names are looked up.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from . import connections
+from .connections import NOW, NoAnswerError, execute, is_locked, state_of, within
+from .tables import HOLDS
+
+HOLD_SECONDS = 10.0
+RENEW_SECONDS = 2.0
+_LISTEN_SECONDS = 0.3
+
+
+@dataclass(eq=False)
+class RenewedHold:
+    """What the thread knows of a hold."""
+
+    id_hash: str
+    holder: str
+    on_stop: Callable[[], None] | None
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    # Held while the thread uses the engine itself, so that nothing of ours runs on after the block.
+    engine_in_use: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_active: bool = False  # From when the hold is taken until it is being let go.
+
+    def stop(self) -> None:
+        """Tell the turn to stop, unless it has ended. Call it in the hold's own event loop."""
+        if self.is_active and self.on_stop:
+            self.on_stop()
+
+
+_LOCK = threading.Lock()
+
+
+@asynccontextmanager
+async def renewing(engine: AsyncEngine, hold: RenewedHold) -> AsyncIterator[None]:
+    """Renew the hold and listen for its stop, for as long as the block runs."""
+    state = state_of(engine)
+    with _LOCK:
+        if state.renewed_holds is None:
+            state.renewed_holds = set()
+            threading.Thread(
+                target=asyncio.run, args=[_renew_and_listen(engine)], daemon=True
+            ).start()
+        holds = state.renewed_holds
+        holds.add(hold)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            holds.remove(hold)
+        async with hold.engine_in_use:
+            pass
+
+
+async def _renew_and_listen(engine: AsyncEngine) -> None:
+    renewer, renewed = _Renewer(engine), time.monotonic()
+    while holds := await _next_holds(engine):
+        # An error is no reason to stop a block: its save checks the hold, and a hold expires.
+        if time.monotonic() - renewed >= RENEW_SECONDS:
+            with suppress(Exception):
+                await renewer.renew([hold for hold in holds if hold.is_active])
+                renewed = time.monotonic()
+        with suppress(Exception):
+            await renewer.listen([hold for hold in holds if hold.is_active and hold.on_stop])
+    await renewer.close()
+
+
+async def _next_holds(engine: AsyncEngine) -> list[RenewedHold]:
+    await asyncio.sleep(min(_LISTEN_SECONDS, RENEW_SECONDS))
+    state = state_of(engine)
+    with _LOCK:
+        holds = [hold for hold in state.renewed_holds or () if not hold.loop.is_closed()]
+        if not holds:
+            state.renewed_holds = None
+        return holds
+
+
+class _Renewer:
+    def __init__(self, engine: AsyncEngine) -> None:
+        self.engine = engine
+        self.own: AsyncEngine | None = None
+
+    async def renew(self, holds: list[RenewedHold]) -> None:
+        """Make the holds last longer."""
+        if holds:
+            mine = sql.select(HOLDS.c.id_hash).where(_is_one_of(holds))
+            mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
+            renew = HOLDS.update().where(HOLDS.c.id_hash.in_(mine))
+            await self._execute(renew.values(expires=NOW + HOLD_SECONDS), holds)
+
+    async def listen(self, holds: list[RenewedHold]) -> None:
+        """Stop each turn whose hold is stopped or gone, since it can store nothing more."""
+        if holds:
+            query = sql.select(HOLDS.c.holder).where(_is_one_of(holds), ~HOLDS.c.is_stopped)
+            may_go_on = set((await self._execute(query, holds)).scalars())
+            for hold in holds:
+                if hold.holder not in may_go_on:
+                    hold.loop.call_soon_threadsafe(hold.stop)
+
+    async def _execute(self, statement: sql.Executable, holds: list[RenewedHold]) -> Any:
+        try:
+            self.own = self.own or create_async_engine(
+                self.engine.url,
+                pool=self.engine.pool.recreate(),  # It connects as the engine does.
+                execution_options=self.engine.get_execution_options(),
+            )
+            return await execute(self.own, statement, seconds=HOLD_SECONDS / 2)
+        except Exception as error:
+            hold = next((each for each in holds if each.is_active), None)
+            if hold is None or is_locked(self.engine, error):
+                raise
+            # A database in memory, or a full server, has no further connection.
+            queued = asyncio.run_coroutine_threadsafe(
+                self._execute_in_its_loop(statement, hold), hold.loop
+            )
+            return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
+
+    async def _execute_in_its_loop(self, statement: sql.Executable, hold: RenewedHold) -> Any:
+        """Run the statement on the engine itself. Call it in the hold's own event loop."""
+        async with hold.engine_in_use:
+            if hold not in (state_of(self.engine).renewed_holds or ()):
+                raise LookupError("the block has ended")
+            return await execute(self.engine, statement, seconds=connections.SHORT_SECONDS)
+
+    async def close(self) -> None:
+        if self.own:
+            with suppress(NoAnswerError):
+                await within(connections.SHORT_SECONDS, self.own.dispose())
+
+
+def _is_one_of(holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
+    id_hashes, holders = [hold.id_hash for hold in holds], [hold.holder for hold in holds]
+    return HOLDS.c.id_hash.in_(id_hashes) & HOLDS.c.holder.in_(holders)

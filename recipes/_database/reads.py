@@ -1,0 +1,256 @@
+"""Find a chat, and read its row and its record.
+
+The record has, for each save, its public messages and the way back to the state before it.
+"""
+
+import asyncio
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import sqlalchemy as sql
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from _state_persistence.saved_tree import Json, to_json
+
+from .connections import NOW, execute
+from .migrations import prepare_tables
+from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, KeyStatus
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_MAX_WINDOW_BITS = 30  # Enough for two states of the largest size.
+
+
+_NO_TEXT = b"\xff"  # No UTF-8 has this byte, so no text has the hash of bytes that begin with it.
+
+
+@dataclass
+class Chat:
+    """The database, the id and the owner by which a chat is found."""
+
+    engine: AsyncEngine
+    id: str
+    user: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, str):
+            raise TypeError(f"id must be a string, not a {type(self.id).__name__}")
+        if self.user is not None:
+            check_user(self.user)
+
+    @cached_property
+    def id_hash(self) -> str:
+        return hash_of(self.id if self.user is None else [self.user, self.id])
+
+    @property
+    def conversation(self) -> object:
+        """Return what tells this conversation from others in the check for shared agents."""
+        return self.engine.url, self.id_hash
+
+    def owns(self, table: sql.Table) -> sql.ColumnElement[bool]:
+        """Match this chat's rows of the table."""
+        return table.c.id_hash == self.id_hash
+
+
+def check_user(user: object) -> None:
+    if not isinstance(user, str):
+        raise TypeError(f"user must be a string, not a {type(user).__name__}")
+    if not user:
+        raise ValueError("user must not be empty")
+
+
+def hash_of(value: str | list[Any]) -> str:
+    """Return the SHA-256 of a text or a list. An id can be a password, so only this is stored."""
+    if isinstance(value, str):
+        return hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
+    text = json.dumps(value, ensure_ascii=False)
+    return hashlib.sha256(_NO_TEXT + text.encode(errors="surrogatepass")).hexdigest()
+
+
+def escaped(text: str) -> str:
+    """Escape the text as JSON does, since a column holds neither a NUL nor half an emoji."""
+    return to_json(text)[1:-1].decode()
+
+
+def _unescaped(text: str) -> str:
+    return str(json.loads(f'"{text}"'))
+
+
+def _title(stored: str | None) -> str | None:
+    return stored and _unescaped(stored)
+
+
+# ---- One chat ----
+
+
+@dataclass
+class ChatRow:
+    """All that is known of a chat at one moment."""
+
+    revision: int
+    state: bytes  # Empty unless it was asked for, since it can be large.
+    title: str | None
+    is_recorded: bool  # Whether the record of public messages covers this state.
+    pending: list[Json] | None  # None unless a turn is unfinished.
+    saved_by: str | None  # The holder that saved the unfinished turn.
+    holder: str | None
+    is_running: bool  # Whether there is a hold that has not expired.
+    status: KeyStatus | None  # These four are of the Idempotency-Key, if it is stored.
+    content_hash: str | None
+    reply: bytes | None
+    is_cut_off: bool | None
+
+
+async def read_row(
+    chat: Chat, *, with_state: bool = False, key: str | None = None
+) -> ChatRow | None:
+    """Return the chat's row, with what is stored under this Idempotency-Key, or None."""
+    await prepare_tables(chat.engine)
+    query = _row_query(with_state)
+    values = {"id_hash": chat.id_hash, "key_hash": "" if key is None else hash_of(key)}
+    if (found := (await execute(chat.engine, query, values)).mappings().first()) is None:
+        return None
+    fields = {"state": b"", **found}
+    fields["pending"] = found["pending"] and json.loads(found["pending"])
+    fields["title"] = _title(found["title"])
+    return ChatRow(**fields)
+
+
+@cache  # To build it takes longer than to run it.
+def _row_query(with_state: bool) -> sql.Executable:
+    session = SESSIONS.c
+    is_recorded = sql.exists().where(
+        RECORDS.c.id_hash == session.id_hash,
+        RECORDS.c.revision == session.revision,
+        RECORDS.c.state_size == sql.func.length(session.state),
+    )
+    is_the_key = REPLIES.c.key_hash == sql.bindparam("key_hash")
+    tables = SESSIONS.outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
+    tables = tables.outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & is_the_key)
+    query = sql.select(
+        session.revision,
+        session.title,
+        is_recorded.label("is_recorded"),
+        session.pending,
+        session.saved_by,
+        HOLDS.c.holder,
+        sql.func.coalesce(HOLDS.c.expires > NOW, False).label("is_running"),
+        REPLIES.c.status,
+        REPLIES.c.content_hash,
+        REPLIES.c.reply,
+        REPLIES.c.is_cut_off,
+        *([session.state] if with_state else []),
+    )
+    return query.select_from(tables).where(session.id_hash == sql.bindparam("id_hash"))
+
+
+# ---- Many chats ----
+
+
+async def ids_of(engine: AsyncEngine, user: str) -> list[str]:
+    """Return the ids of the user's chats, last used first."""
+    await prepare_tables(engine)
+    query = sql.select(SESSIONS.c.id).where(SESSIONS.c.owner == escaped(user))
+    found = await execute(engine, query.order_by(SESSIONS.c.used.desc()))
+    return [_unescaped(id) for id in found.scalars()]
+
+
+@dataclass(frozen=True)
+class ChatSummary:
+    """One line of a list of chats."""
+
+    id: str
+    title: str | None  # None if the chat is empty, or has had no turn since it was imported.
+    used: datetime
+
+
+async def summaries_of(
+    engine: AsyncEngine, user: str, limit: int, offset: int
+) -> list[ChatSummary]:
+    """Return a page of the user's chats, last used first."""
+    await prepare_tables(engine)
+    session = SESSIONS.c
+    query = sql.select(session.id, session.title, session.used).limit(limit).offset(offset)
+    query = query.where(session.owner == escaped(user)).order_by(session.used.desc(), session.id)
+    return [
+        ChatSummary(_unescaped(id), _title(title), datetime.fromtimestamp(used, timezone.utc))
+        for id, title, used in await execute(engine, query)
+    ]
+
+
+async def waiting_chats(engine: AsyncEngine) -> list[Json]:
+    """Return the owned chats in which a call waits and no turn is running, oldest first."""
+    await prepare_tables(engine)
+    session = SESSIONS.c
+    is_running = sql.exists().where(HOLDS.c.id_hash == session.id_hash, HOLDS.c.expires > NOW)
+    query = (
+        sql.select(session.owner, session.id, session.pending)
+        .where(session.pending.is_not(None), session.owner.is_not(None), ~is_running)
+        .order_by(session.used)
+    )
+    return [
+        {"user": _unescaped(owner), "id": _unescaped(id), "pending": pending}
+        for owner, id, calls in await execute(engine, query)
+        if (pending := json.loads(calls))
+    ]
+
+
+# ---- The record ----
+
+
+class Save(NamedTuple):
+    revision: int
+    messages: list[Json]
+    tool_has_begun: bool  # A guarded one, in the turn of this save.
+
+
+async def read_record(chat: Chat, revision: int) -> list[Save] | None:
+    """Return the saves up to the revision, or None if they were replaced meanwhile."""
+    record = RECORDS.c
+    query = sql.select(record.revision, record.messages, record.tool_has_begun)
+    query = query.where(chat.owns(RECORDS), record.revision <= revision).order_by(record.revision)
+    rows = (await execute(chat.engine, query)).all()
+    if not rows or rows[-1].revision != revision:
+        return None
+    lists = json.loads(b"[" + b",".join(row.messages for row in rows) + b"]")  # One call is faster.
+    return [Save(r.revision, each, r.tool_has_begun) for r, each in zip(rows, lists, strict=True)]
+
+
+async def state_before(chat: Chat, revision: int, state: bytes) -> bytes | None:
+    """Go back from the chat's present state to the one before this save. None if it is not kept."""
+    query = sql.select(RECORDS.c.earlier_state).order_by(RECORDS.c.revision.desc())
+    query = query.where(chat.owns(RECORDS), RECORDS.c.revision >= revision)
+    differences = (await execute(chat.engine, query)).scalars().all()
+    if not differences or None in differences:
+        return None
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_BITS}
+    try:
+        for each in differences:
+            state = zstd.decompress(each, _as_prefix(state), options)
+            await asyncio.sleep(0)  # Other chats go on between the steps.
+    except zstd.ZstdError:  # The state was changed by hand.
+        return None
+    return state
+
+
+def difference(earlier: bytes, newer: bytes) -> bytes:
+    """Return what state_before() needs to get the earlier state back from the newer one."""
+    options: dict[int, int] = {
+        zstd.CompressionParameter.compression_level: 1,
+        zstd.CompressionParameter.enable_long_distance_matching: True,
+        zstd.CompressionParameter.window_log: max(10, (len(earlier) + len(newer)).bit_length()),
+        zstd.CompressionParameter.checksum_flag: True,
+    }
+    return zstd.compress(earlier, options=options, zstd_dict=_as_prefix(newer))
+
+
+def _as_prefix(state: bytes) -> tuple[zstd.ZstdDict, int]:
+    return zstd.ZstdDict(state, is_raw=True).as_prefix

@@ -1,1 +1,0 @@
-"""The steps of replay: rows, turns and contexts."""
