@@ -17,7 +17,14 @@ Target = ChatAgent | Team
 AnyTarget = TypeVar("AnyTarget", bound=Target)
 Build = Callable[[], AnyTarget | Awaitable[AnyTarget]]
 _Kind = TypeVar("_Kind")
-_FIXED_LABELS = ("canvas", "model_context", "chat_history", "wrapped_agent", "activation_groups")
+_FIXED_LABELS = (
+    "canvas",
+    "model_context",
+    "chat_history",
+    "open_page",
+    "wrapped_agent",
+    "activation_groups",
+)
 
 
 @dataclass
@@ -27,6 +34,7 @@ class ExtraState:
     holder: object
     save: Callable[[], Awaitable[Any]]
     load: Callable[[Any], Awaitable[None]]
+    may_be_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Place:
     def of(cls, label: str, owner: str) -> "Place":
         """Return the place of the extra that is stored under this label."""
         first, _, rest = label.partition(" ")
-        if first in ("agent", "tool"):
+        if first in ("agent", "tool", "memory"):
             return cls(first, rest, owner)
         kind = first.rstrip("'")
         return cls(kind if kind in _FIXED_LABELS else "workbench", first, owner)
@@ -64,6 +72,7 @@ class Node:
     target: Any
     members: list["Node"]  # Its participants or its inner team. AutoGen's state holds theirs.
     sub_agents: list[tuple[str, "Node"]]  # Those in its tools or its filter, each with its label.
+    tool: Any = None  # The AgentTool or TeamTool that runs it, if it is a sub-agent.
     # tool_state.py fills in the rest, which takes time.
     extras: dict[str, "ExtraState | Node"] = field(default_factory=dict)  # By label.
     schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
@@ -106,6 +115,11 @@ class Node:
                 found[f"{memory.name} #{place}" if memory.name in found else memory.name] = memory
         return found
 
+    @property
+    def has_a_hosted_thread(self) -> bool:
+        """Return whether a service keeps its messages, so that a state holds only their address."""
+        return bool(kinds(self.target) & {"AzureAIAgent", "OpenAIAssistantAgent"})
+
     def walk(self, enters: Callable[["Node"], bool] = lambda _: True) -> Iterator["Node"]:
         """Yield this node and, if `enters` agrees, each one within it, at any depth."""
         yield self
@@ -131,29 +145,34 @@ class Node:
                     yield from extra.with_all_saved()
 
 
-def tree_of(target: Target) -> Node:
+def tree_of(target: Target, tool: object = None) -> Node:
     """Find all agents and teams within the target."""
     if isinstance(target, BaseGroupChat):
-        return Node(target, list(map(tree_of, teams.participants_of(target))), [])
+        return Node(target, list(map(tree_of, teams.participants_of(target))), [], tool)
     if isinstance(target, SocietyOfMindAgent):
-        return Node(target, [tree_of(agents.inner_team_of(target))], [])
+        return Node(target, [tree_of(agents.inner_team_of(target))], [], tool)
     if isinstance(target, MessageFilterAgent):
-        return Node(target, [], [("wrapped_agent", tree_of(agents.wrapped_agent_of(target)))])
+        return Node(target, [], [("wrapped_agent", tree_of(agents.wrapped_agent_of(target)))], tool)
     sub_agents = [
-        (f"agent {agents.shown_name_of(tool, workbench)}", tree_of(runner))
+        (f"agent {agents.shown_name_of(own, workbench)}", tree_of(runner, own))
         for workbench in agents.workbenches_of(target)
-        for tool in agents.stateful_tools_of(workbench)
-        if (runner := agents.runner_of(tool)) is not None
+        for own in agents.stateful_tools_of(workbench)
+        if (runner := agents.runner_of(own)) is not None
     ]
-    return Node(target, [], sub_agents)
+    return Node(target, [], sub_agents, tool)
 
 
 async def build_tree(build: Build[Any]) -> Node:
     """Call build(), which may be async, and return the tree of its agent or team."""
     if not callable(build):
         raise TypeError("build must be a function that makes a new agent or team on each call")
-    built = build()
-    target = await built if isinstance(built, Awaitable) else built
+    target = await awaited(build)
     if not hasattr(target, "save_state"):
         raise TypeError(f"build() must return an agent or a team, not a {type(target).__name__}")
     return tree_of(target)
+
+
+async def awaited(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of the user's, which may or may not be async."""
+    result = function(*arguments)
+    return await result if isinstance(result, Awaitable) else result

@@ -7,7 +7,7 @@ their hashes, so that a later block can bring them up to date and leave the othe
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +16,11 @@ from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 
 from .errors import StateError, as_state_errors
 from .identity_dict import IdentityDict
+from .live_tree import Node
 from .repair import without_surrogates
-from .saved_tree import Setup
+from .saved_tree import SavedState, Setup
 
+_HEADING = "\nRelevant memory content (in chronological order):\n"  # As ListMemory writes it.
 _MIME_TYPES = {str(each): each for each in MemoryMimeType}
 
 
@@ -71,6 +73,10 @@ def unpack_memories(setup: Setup) -> dict[str, SavedMemory]:
     }
 
 
+def saved_memory_of(memory: ListMemory) -> SavedMemory:
+    return SavedMemory(memory.content, _GIVEN.get(memory) or [])
+
+
 def fill_memory(memory: ListMemory, saved: SavedMemory) -> None:
     memory.content = saved.facts  # Never in place: other conversations may have that list.
     _GIVEN.set(memory, saved.given)
@@ -80,14 +86,14 @@ def fill_memory(memory: ListMemory, saved: SavedMemory) -> None:
 
 
 @contextmanager
-def copying_given_facts(memories: Iterable[ListMemory]) -> Iterator[list[ListMemory]]:
+def copying_given_facts(tree: Node) -> Iterator[list[ListMemory]]:
     """Give each memory its own copy of what build() gave it, and yield those memories.
 
     One that was filled before is left out, since it holds the conversation's own facts.
     """
     fresh = []
     try:
-        for memory in memories:
+        for memory in [each for node in tree.with_all_saved() for each in node.memories.values()]:
             if _GIVEN.get(memory) is None:
                 with as_state_errors(f"the memory {memory.name} would not come back"):
                     built = _FactsFromBuild(memory.content, _hashes(memory.content))
@@ -119,6 +125,53 @@ def update_facts(memory: ListMemory, *, allow_changes: bool) -> None:
             facts.append(fact)
     facts += [_copy(fact) for its_hash, fact in offered.items() if its_hash not in known]
     fill_memory(memory, SavedMemory(facts, given.hashes))
+
+
+# ---- The copies that AutoGen makes at each turn ----
+
+
+def facts_of(node: Node) -> set[str]:
+    """Return the facts in an agent's list memories, as its model reads them."""
+    return {str(fact.content) for memory in node.memories.values() for fact in memory.content}
+
+
+def remove_from_history(agent: SavedState, known: set[str], removed: set[str]) -> None:
+    """Take the facts out of each numbered list in the agent's model context."""
+    if not (removed and (context := agent.context) and "messages" in context):
+        return
+    for message in context["messages"]:
+        if message["type"] == "SystemMessage" and message["content"].startswith(_HEADING):
+            kept = [fact for fact in _listed(message["content"], known) if fact not in removed]
+            lines = [f"{number}. {fact}\n" for number, fact in enumerate(kept, 1)]
+            message["content"] = _HEADING + "".join(lines)
+    if context.keys() == {"messages"}:  # Another field may count them, as a summary does.
+        context["messages"][:] = [m for m in context["messages"] if m["content"] != _HEADING]
+
+
+def remove_from_events(saved: SavedState, removed: dict[str, set[str]]) -> None:
+    """Take each agent's removed facts out of a team's thread, or out of an unfinished turn."""
+    events = (
+        saved.thread if saved.is_team else saved.unfinished_events if saved.is_unfinished else []
+    )
+    for event in events:
+        if event["type"] == "MemoryQueryEvent" and (facts := removed.get(event["source"])):
+            event["content"] = [
+                each for each in event["content"] if str(each["content"]) not in facts
+            ]
+
+
+def _listed(text: str, known: set[str]) -> Iterator[str]:
+    """Yield the facts of a numbered list. A known one may have numbered lines of its own."""
+    with_lines = sorted((fact for fact in known if "\n" in fact), key=len, reverse=True)
+    start, number = len(_HEADING), 1
+    while start < len(text):
+        start, number = start + len(f"{number}. "), number + 1
+        whole = next((fact for fact in with_lines if text.startswith(f"{fact}\n", start)), "")
+        end = text.find(f"\n{number}. ", start + len(whole)) % len(
+            text
+        )  # Else the last line's end.
+        yield text[start:end]
+        start = end + 1
 
 
 # ---- One fact ----

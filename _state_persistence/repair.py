@@ -64,6 +64,8 @@ def mend_beside_the_history(saved: SavedState) -> None:
     elif saved.type == "SelectorManagerState":
         for message in saved.thread:  # These go into one prompt, so one may be empty.
             _mend_content(message)
+    elif saved.type == "TeamState" and not saved.paused_agents:
+        saved.manager.json["current_turn"] = 0  # A broken run's count would shorten the next run.
     elif saved.is_unfinished:
         for message in (saved.context or {}).get("messages", []):
             mend_message(message)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .autogen_internals.agents import is_autogens, model_context_of
+from .autogen_internals.agents import can_have_extras, is_autogens, model_context_of
 from .errors import RECIPES, StateError
 from .live_tree import Node, Place
 from .memory import SavedMemory, unpack_memories
 from .saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState, Setup, State
-from .tool_state import can_have_extras, match_labels
+from .tool_state import match_labels
 from .validation import check_owner
 
 

@@ -5,17 +5,14 @@ leaves out. Only this file knows where a state keeps the states within it.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
 import autogen_agentchat.state
 import pydantic_core
-from autogen_agentchat.messages import BaseAgentEvent, MessageFactory
 
-from .autogen_internals.teams import message_classes_of
 from .errors import REPLAY_IT, UNWRAP_IT, StateError, as_state_errors
 
 METADATA_FIELD = "state_persistence"
@@ -166,27 +163,6 @@ class SavedState:
         """Return each participant that has paused, by name. A lone agent's name is ""."""
         states = {"": self} | {name: self.member(name) for name in self.entries}
         return {name: state for name, state in states.items() if state.is_unfinished}
-
-
-def said_in_public(
-    thread: list[Json], factory: MessageFactory, never_in_a_tool: Collection[str] = ()
-) -> list[Json]:
-    """Return what a team said in public: no event, and no word of a tool's sub-agent.
-
-    All that was said during a tool call counts as the tool's, unless it is from one of these names.
-    """
-    classes = message_classes_of(factory)  # factory.create() would unpack images.
-    said: list[Json] = []
-    calls = defaultdict(list)  # For each agent's open calls, how much was said before them.
-    for dump in thread:
-        if dump["type"] == "ToolCallRequestEvent":
-            calls[dump["source"]].append(len(said))
-        elif dump["type"] == "ToolCallExecutionEvent" and calls[dump["source"]]:
-            start = calls[dump["source"]].pop()
-            said[start:] = [each for each in said[start:] if each["source"] in never_in_a_tool]
-        elif not issubclass(classes.get(dump["type"], object), BaseAgentEvent):
-            said.append(dump)
-    return said
 
 
 # ---- To bytes and back ----

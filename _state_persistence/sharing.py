@@ -4,28 +4,21 @@ One that was made outside build() would carry one user's words into the next use
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from autogen_agentchat import conditions
 from autogen_agentchat.agents import BaseChatAgent
-from autogen_agentchat.base import AndTerminationCondition, OrTerminationCondition
 
-from .autogen_internals.agents import inherits, model_context_of
-from .autogen_internals.teams import conditions_within, termination_of
+from .autogen_internals.agents import inherits, is_autogens, is_the_users, model_context_of
 from .errors import BUILD_IT, IF_STATELESS, StateError
 from .identity_dict import IdentityDict
 from .live_tree import ExtraState, Node, Place, Target
+from .own_classes import stop_comparing, users_objects_of
 
 _MAKE_IT = "Make it inside build()."
 _FOR_A_MEMORY = f"{_MAKE_IT} For facts that all chats get, use ListMemory(memory_contents=FACTS)."
 _FOR_A_SUB_AGENT = "A sub-agent with a block of its own serves only one. Give each its own."
-_COUNTING = (
-    conditions.MaxMessageTermination,
-    conditions.TimeoutTermination,
-    conditions.TokenUsageTermination,
-)
 
 
 @dataclass
@@ -43,7 +36,7 @@ class OwnedObject:
     value: object
     name: str
     cure: str  # What to do if two conversations have it.
-    forgets: bool = False  # It holds nothing once a run has ended, so blocks may take turns.
+    save: Callable[[], Awaitable[object]] | None = None  # Returns what it holds.
 
 
 @dataclass
@@ -58,6 +51,7 @@ class _OwnBlock:
 
 _LAST_CLAIMS: IdentityDict[_Claim] = IdentityDict()
 _OWN_BLOCKS: IdentityDict[_OwnBlock] = IdentityDict()
+_STORED: IdentityDict[bool] = IdentityDict()  # Whether a block that had it has loaded or saved it.
 _LOCK = threading.Lock()
 
 
@@ -68,7 +62,7 @@ def claimed(tree: Node, conversation: object) -> Iterator[None]:
     with _LOCK:
         for each in objects:
             last = _LAST_CLAIMS.get(each.value)
-            if last and not _may_follow(last, new, each):
+            if last and (last.is_open or last.conversation != conversation):
                 raise StateError(f"{each.name} belongs to another conversation. {each.cure}")
         for each in objects:
             _LAST_CLAIMS.set(each.value, new)
@@ -78,7 +72,25 @@ def claimed(tree: Node, conversation: object) -> Iterator[None]:
     try:
         yield
     finally:
+        for value in stop_comparing(tree):  # It holds this conversation's words from now on.
+            _LAST_CLAIMS.set(value, new)
         new.is_open = False
+
+
+def note_use(tree: Node, is_stored: bool) -> None:
+    """Note that a block has the tree's objects, and whether their data is in its store."""
+    extras = [extra for node in tree.with_all_saved() for extra in node.extras.values()]
+    values = [extra.holder for extra in extras if isinstance(extra, ExtraState)]
+    for value in values + [each.value for each in owned_objects_in(tree)]:
+        _STORED.set(value, is_stored or was_stored(value))
+
+
+def was_in_a_block(value: object) -> bool:
+    return _STORED.get(value) is not None
+
+
+def was_stored(value: object) -> bool:
+    return bool(_STORED.get(value))
 
 
 def has_own_block(sub_agent: Target) -> bool:
@@ -89,10 +101,6 @@ def has_own_block(sub_agent: Target) -> bool:
     return own.claim.is_open or (outer is not None and outer.is_open)
 
 
-def _may_follow(last: _Claim, new: _Claim, each: OwnedObject) -> bool:
-    return not last.is_open and (each.forgets or last.conversation == new.conversation)
-
-
 # ---- The objects ----
 
 
@@ -101,29 +109,26 @@ def owned_objects_in(tree: Node) -> list[OwnedObject]:
     return [each for node in tree.with_all_saved() for each in _owned_by(node)]
 
 
-def counting_conditions(condition: object) -> list[object]:
-    """Return each part of a termination condition that counts messages, tokens or time."""
-    if isinstance(condition, AndTerminationCondition | OrTerminationCondition):
-        return [part for each in conditions_within(condition) for part in counting_conditions(each)]
-    return [condition] if isinstance(condition, _COUNTING) else []
-
-
 def _owned_by(node: Node) -> Iterator[OwnedObject]:
     target, owner = node.target, f"{node.name}'s"
     if (context := model_context_of(target)) is not None:
         yield OwnedObject(context, f"{owner} model context", BUILD_IT)
     if not inherits(target, BaseChatAgent.save_state):
-        yield OwnedObject(target, f"{owner} state", BUILD_IT)
+        is_custom = not is_autogens(target.save_state) and is_the_users(type(target))
+        yield OwnedObject(
+            target, f"{owner} state", BUILD_IT, target.save_state if is_custom else None
+        )
     for name, memory in node.memories.items():
         yield OwnedObject(memory, f"{owner} memory {name}", _FOR_A_MEMORY)
     for label, extra in node.extras.items():
-        if isinstance(extra, ExtraState):
+        if isinstance(extra, ExtraState) and not extra.may_be_shared:
             place = Place.of(label, node.name)
             cure = f"{_MAKE_IT} {IF_STATELESS}" if place.kind == "workbench" else _MAKE_IT
-            yield OwnedObject(extra.holder, f"{owner} {place.words}", cure)
+            yield OwnedObject(extra.holder, f"{owner} {place.words}", cure, extra.save)
     for _label, inner in node.sub_agents:
         if inner not in node.extras.values():  # Its own block saves it.
             own_block = _OWN_BLOCKS.get(inner.target)
             yield OwnedObject(own_block, f"{owner} agent {inner.name}", _FOR_A_SUB_AGENT)
-    for condition in counting_conditions(termination_of(target)) if node.is_team else []:
-        yield OwnedObject(condition, f"{owner} {type(condition).__name__}", _MAKE_IT, forgets=True)
+    for name, value in users_objects_of(node):
+        if _LAST_CLAIMS.get(value):  # Its data was seen to change.
+            yield OwnedObject(value, name, _MAKE_IT)

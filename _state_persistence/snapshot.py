@@ -10,13 +10,15 @@ from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
 from autogen_core.model_context import ChatCompletionContext
 
 from .autogen_internals import agents, teams
-from .autogen_internals.agents import holds_messages, inherits, is_autogens, kinds
+from .autogen_internals.agents import can_have_extras, holds_messages, inherits, is_autogens
+from .autogen_internals.runs import answers_of, has_broken_off
 from .autogen_internals.teams import is_running, message_factory_of, thread_of
-from .errors import UPGRADE_IT, StateError, as_state_errors
+from .errors import RECIPES, UPGRADE_IT, StateError, as_state_errors
 from .images import keeping_images
 from .live_tree import ExtraState, Node, Place, Target, tree_of
 from .memory import fill_memory
 from .own_classes import check_savable, saves_full_state
+from .public_messages import find_answers, has_custom_agents
 from .restore_plan import Pair, Plan, pairs_of, refuse_losses, unknown_fields
 from .saved_tree import (
     EXTRAS_FIELD,
@@ -27,7 +29,7 @@ from .saved_tree import (
     serialize,
     with_metadata,
 )
-from .tool_state import can_have_extras, with_extras
+from .tool_state import list_tools, with_extras
 from .validation import check_changes, check_state, setup_of
 
 # It gets the places that are lost and those that are new, once or more. It raises to refuse.
@@ -41,10 +43,8 @@ async def snapshot(target: Target) -> bytes:
 
     Raise StateError if it could not be resumed exactly, as in the middle of a run.
     """
-    with as_state_errors("the state would not come back"), keeping_images():
-        tree = await with_extras(tree_of(target))
-        check_savable(tree)
-        return serialize(await document_of(tree), fast=_can_encode_fast(target))
+    with as_state_errors("the state would not come back"):
+        return await snapshot_of(await with_extras(tree_of(target)))
 
 
 async def restore(target: Target, data: bytes, *, allow_changes: bool = False) -> None:
@@ -67,22 +67,39 @@ async def reload(target: Target, data: bytes) -> None:
 # ---- Saving ----
 
 
+async def snapshot_of(tree: Node) -> bytes:
+    """Do what snapshot() does, for a tree that has its extras already."""
+    with as_state_errors("the state would not come back"), keeping_images():
+        check_savable(tree)
+        return serialize(await document_of(tree), fast=_can_encode_fast(tree.target))
+
+
 async def document_of(node: Node) -> Json:
     """Return AutoGen's state of the node, with the extras and the setups at every depth."""
     check_idle(node)
-    state = await whole_state_of(node)
+    state = dict(await node.target.save_state())
+    await _add_extras(node, state, is_found=True)
     check_state(node.name, SavedState(state), like=SavedState(state))
     for each in node.with_members():
         if each.is_team:
+            await _check_has_ended(each.target)
             await _check_thread(each.target)
-    return with_metadata(state, list(map(setup_of, node.with_members())))
+    document = with_metadata(state, setups := list(map(setup_of, node.with_members())))
+    if any("answers" in setup for setup in setups):
+        for pair in pairs_of(node, SavedState(document)):
+            if pair.setup and "answers" in pair.setup:
+                pair.setup["answers"] = _answers_in(pair)
+    return document
 
 
-async def whole_state_of(node: Node) -> Json:
-    """Return AutoGen's state of the node, with its own extras and those of its members."""
-    state = dict(await node.target.save_state())
-    await _add_extras(node, state, is_found=True)
-    return state
+def _answers_in(pair: Pair) -> dict[str, bool]:
+    """Return which of a team's messages are answers. Later, the state may no longer show that."""
+    kinds = (node.kind for node in pair.node.with_members())
+    return (
+        find_answers(pair.saved, pair.setup)
+        if pair.saved.is_team and has_custom_agents(kinds)
+        else {}
+    )
 
 
 async def save_extras(node: Node) -> dict[str, Any]:
@@ -111,6 +128,14 @@ def check_idle(tree: Node) -> None:
     for node in tree.with_all_saved():
         if node.is_team and is_running(node.target):
             raise StateError(f"{node.name} is running. Wait until its run has ended.")
+
+
+async def _check_has_ended(team: BaseGroupChat) -> None:
+    if await has_broken_off(team):
+        raise StateError(
+            f"{team.name}'s last run broke off, so a resume would skip the speaker that failed. "
+            f"Let the error leave the block, or keep a long run's turns with {RECIPES}.checkpoints."
+        )
 
 
 async def _check_thread(team: BaseGroupChat) -> None:
@@ -159,8 +184,8 @@ async def load_into(
     hint = "" if saved.setups else UPGRADE_IT
     with as_state_errors("the state is malformed", hint=hint), keeping_images():
         pairs = list(pairs_of(tree, saved))
-        if not allow_changes:
-            check_changes([(pair.setup, pair.node) for pair in pairs if pair.setup])
+        compared = [] if allow_changes else [(p.setup, p.node) for p in pairs if p.setup]
+        check_changes([each for each in compared if not _has_a_saved_workbench(each[1])])
         await _check_states(pairs, before)
         plan = Plan()
         for pair in pairs:
@@ -169,10 +194,15 @@ async def load_into(
         unknown = [fields for pair in pairs for fields in await unknown_fields(pair)]
         placements = [*plan.extras.values(), *plan.sub_agents.values()]
         states = {id(tree): saved.json} | {id(each.into): each.saved for each in placements}
+        answers = [(p.node.target, _answers_in(p)) for p in pairs if p.node.is_team]
         for pair in pairs:
             _take_out_our_fields(pair)
         try:
             await _load(pieces, states)
+            for setup, node in compared:
+                if _has_a_saved_workbench(node):  # Its tools can depend on its state.
+                    await list_tools(node)
+                    check_changes([(setup, node)])
             for fields in unknown:
                 on_losses(await fields.lost_places(), [])
         except BaseException:
@@ -180,13 +210,20 @@ async def load_into(
             raise
     for placement in plan.memories.values():
         fill_memory(placement.into, placement.saved)
+    for team, noted in answers:
+        answers_of(team).clear()
+        answers_of(team).update(noted)
 
 
-async def check_unused(tree: Node) -> None:
+def _has_a_saved_workbench(node: Node) -> bool:
+    return any(Place.of(label, node.name).kind == "workbench" for label in node.extras)
+
+
+async def check_unused(tree: Node, unless: Callable[[object], bool] = lambda _: False) -> None:
     """Refuse a team that has run. Only one within a tool or a filter is emptied without a word."""
     check_idle(tree)
     for node in tree.with_members():
-        if node.is_team and await teams.thread_of(node.target):
+        if node.is_team and not unless(node.target) and await teams.thread_of(node.target):
             raise _already_used(tree)
 
 
@@ -195,8 +232,7 @@ async def _check_replaceable(tree: Node) -> None:
     check_idle(tree)
     for node in tree.with_all_saved():
         target = node.target
-        is_hosted = kinds(target) & {"AzureAIAgent", "OpenAIAssistantAgent"}
-        if is_hosted and agents.has_live_thread(target):
+        if node.has_a_hosted_thread and agents.has_live_thread(target):
             raise _already_used(tree)
         if isinstance(target, SelectorGroupChat) and not await teams.thread_of(target):
             context = await teams.selector_context_of(target)

@@ -4,7 +4,8 @@ Each has a label, under which it is stored: "agent researcher", "tool counter", 
 workbench's class and the names of its tools. So a state finds its place after tools have moved.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,23 +18,25 @@ from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
 from .autogen_internals import agents
 from .autogen_internals.agents import (
+    SURFERS,
+    WITH_A_CONTEXT,
+    browser_of,
     inherits,
     is_autogens,
     kinds,
+    load_open_page,
+    save_open_page,
     stateful_tools_of,
     workbenches_of,
 )
 from .autogen_internals.teams import fired_groups_of
 from .errors import IF_STATELESS, StateError
 from .identity_dict import IdentityDict
-from .live_tree import ExtraState, Node, Target
+from .live_tree import ExtraState, Node, Place, Target, awaited
 from .repair import without_surrogates
 from .saved_tree import State
-from .sharing import has_own_block
+from .sharing import has_own_block, was_in_a_block
 
-_WITH_A_CONTEXT = {"CodeExecutorAgent", "SocietyOfMindAgent"}
-_SURFERS = {"FileSurfer", "MultimodalWebSurfer"}
-_WITH_EXTRAS = {"AssistantAgent", "MessageFilterAgent", "GraphFlow", *_WITH_A_CONTEXT, *_SURFERS}
 _LAST_SCHEMAS: IdentityDict[list[Mapping[str, Any]]] = IdentityDict()
 
 
@@ -59,21 +62,19 @@ async def list_tools(node: Node) -> None:
         node.schemas = node.target.tools
 
 
-def can_have_extras(target: Target) -> bool:
-    """Return whether it is, or derives from, one of AutoGen's classes that leave something out."""
-    return bool(kinds(target) & _WITH_EXTRAS)
-
-
 async def _extra_states_of(target: Any) -> list[tuple[str, ExtraState]]:
     if isinstance(target, AssistantAgent):
-        return [*await _in_workbenches(target), *_canvases(target)]
+        return [*await _in_workbenches(target), *_in_memories(target)]
     if isinstance(target, GraphFlow):
         return [("activation_groups", _extra(target, _save_groups, _load_groups))]
-    if kinds(target) & _WITH_A_CONTEXT:
+    if kinds(target) & WITH_A_CONTEXT:
         context = target.model_context
         return [("model_context", ExtraState(context, context.save_state, context.load_state))]
-    if kinds(target) & _SURFERS:
-        return [("chat_history", _extra(target, _save_history, _load_history))]
+    if kinds(target) & SURFERS:
+        found = [("chat_history", _extra(target, _save_history, _load_history))]
+        if "FileSurfer" in kinds(target):
+            found.append(("open_page", _extra(browser_of(target), save_open_page, load_open_page)))
+        return found
     return []
 
 
@@ -87,7 +88,8 @@ def _extra(holder: object, save: Callable[..., Any], load: Callable[..., Any]) -
 def match_labels(saved: Collection[str], own: Collection[str]) -> dict[str, str]:
     """Return the saved label for each own label that has one.
 
-    A workbench that gained or lost a tool is known by its class and the tools that it kept.
+    A workbench that gained or lost a tool is known by its class and the tools that it kept. If it
+    kept none, it is known by its class, as long as only one of that class is left on each side.
     """
     matches = {label: label for label in own if label in saved}
     for label in own:
@@ -95,7 +97,19 @@ def match_labels(saved: Collection[str], own: Collection[str]) -> dict[str, str]
             is_free = label not in matches and earlier not in matches.values()
             if is_free and _is_same_workbench(earlier, label):
                 matches[label] = earlier
+    left = _workbenches_by_class(each for each in saved if each not in matches.values())
+    for kind, labels in _workbenches_by_class(each for each in own if each not in matches).items():
+        if len(labels) == len(left[kind]) == 1:
+            matches[labels[0]] = left[kind][0]
     return matches
+
+
+def _workbenches_by_class(labels: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for label in labels:
+        if (place := Place.of(label, "")).kind == "workbench":
+            found[place.name].append(label)
+    return found
 
 
 def _is_same_workbench(one: str, other: str) -> bool:
@@ -185,13 +199,33 @@ async def _save_typed(tool: BaseTool[Any, Any]) -> State:
     return await tool.save_state_json()
 
 
-# ---- Canvases, graphs and surfers ----
+# ---- Memories, graphs and surfers ----
 
 
-def _canvases(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
+def _in_memories(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
     for memory in agents.memories_of(agent):
+        label = f"memory {type(memory).__name__}"
+        if hasattr(memory, "save_state") and hasattr(memory, "load_state"):
+            save, load = partial(awaited, memory.save_state), partial(awaited, memory.load_state)
+            yield label, ExtraState(memory, save, load)
+        elif "RedisMemory" in kinds(memory):
+            yield label, _session_tag(memory)
         if isinstance(memory, TextCanvasMemory) and isinstance(memory.canvas, TextCanvas):
             yield "canvas", _extra(memory.canvas, _save_canvas, _load_canvas)
+
+
+def _session_tag(memory: Any) -> ExtraState:
+    """Return the random tag under which a RedisMemory stores. One that is in use keeps its own."""
+    is_unused = not (was_in_a_block(memory) or memory.message_history.get_recent(top_k=1))
+
+    async def save() -> State:
+        return {"session_tag": agents.session_tag_of(memory)}
+
+    async def load(state: State) -> None:
+        if is_unused and not was_in_a_block(memory):
+            agents.set_session_tag(memory, state["session_tag"])
+
+    return ExtraState(memory, save, load, may_be_shared=True)
 
 
 async def _save_canvas(canvas: TextCanvas) -> list[Any]:

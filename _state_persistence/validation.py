@@ -10,9 +10,11 @@ from typing import Any
 
 import autogen_agentchat.state
 
+from .autogen_internals.runs import answers_of
 from .errors import RECIPES, UNWRAP_IT, UPGRADE_IT, StateError
 from .live_tree import Node
 from .memory import pack_memories
+from .public_messages import has_custom_agents
 from .repair import check_history, mend_beside_the_history
 from .saved_tree import EXTRAS_FIELD, UNFINISHED_FIELD, Json, SavedState, Setup
 
@@ -27,6 +29,7 @@ class OtherTeamError(StateError):
 
 
 def setup_of(node: Node) -> Setup:
+    has_a_note = node.is_team and has_custom_agents(each.kind for each in node.with_members())
     return {
         "kind": node.kind,
         "name": node.name,
@@ -34,6 +37,7 @@ def setup_of(node: Node) -> Setup:
         "tools": {_tool_name(schema): fingerprint(schema) for schema in node.schemas},
         "participants": [member.name for member in node.members],
         **pack_memories(node.name, node.memories),
+        **({"answers": answers_of(node.target)} if has_a_note else {}),
     }
 
 
@@ -162,3 +166,13 @@ def _histories(saved: SavedState, own: SavedState) -> Iterator[list[Json]]:
         for label in ("model_context", "chat_history"):
             if "messages" in extras.get(label, ()):  # A custom context may have another design.
                 yield extras[label]["messages"]
+
+
+def check_can_go_back(tree: Node) -> None:
+    """Refuse to start from an earlier state if a service keeps an agent's messages."""
+    for node in tree.walk():
+        if node.has_a_hosted_thread:
+            raise StateError(
+                f"{node.name} cannot go back to an earlier state, as its service keeps a thread "
+                "that still has the later messages. Go on from the newest state, or start anew."
+            )

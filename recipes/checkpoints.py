@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autogen_agentchat import conditions
 from autogen_agentchat.agents import AssistantAgent
-from autogen_agentchat.base import TaskResult, Team
+from autogen_agentchat.base import AndTerminationCondition, OrTerminationCondition, TaskResult, Team
 from autogen_agentchat.messages import BaseChatMessage, HandoffMessage
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, RoundRobinGroupChat, Swarm
 from autogen_core import CancellationToken
@@ -23,6 +23,7 @@ from autogen_core import CancellationToken
 from _state_persistence import files
 from _state_persistence.autogen_internals.stopping import stoppable, until_cancelled
 from _state_persistence.autogen_internals.teams import (
+    conditions_within,
     max_turns_of,
     participant_names_of,
     termination_of,
@@ -30,7 +31,7 @@ from _state_persistence.autogen_internals.teams import (
 from _state_persistence.block import Store, open_block
 from _state_persistence.files import check_not_nested, locked
 from _state_persistence.live_tree import AnyTarget, Build, Node, build_tree
-from _state_persistence.sharing import counting_conditions
+from _state_persistence.validation import check_can_go_back
 from state_persistence import StandIn, StateError, ask, build_agent, run_program
 
 from ._approvals.unfinished_turn import pausing_agents, unfinished_agents
@@ -39,6 +40,11 @@ _NAME = re.compile(r"checkpoint-[0-9]{6,}(?:-ended)?\.json")
 # Only the text of a stop_reason tells a pause from an end.
 _TURN_IS_OVER = "Maximum number of turns 1 reached."
 _STOP_BUTTON = "External termination requested"
+_COUNTING = (
+    conditions.MaxMessageTermination,
+    conditions.TimeoutTermination,
+    conditions.TokenUsageTermination,
+)
 _Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
 
@@ -60,6 +66,8 @@ async def checkpointed(
     async with _lock(folder):
         store = _FolderStore(folder, _newest(folder) if at is None else Path(at), keep)
         tree = await build_tree(build)
+        if store.source and not _is_the_newest(store.source, folder):
+            check_can_go_back(tree)
         async with open_block(tree, store, allow_changes=allow_changes):
             if store.source and unfinished_agents(tree):
                 store.unfinished = _if_newest(store.source, folder)
@@ -171,13 +179,16 @@ def _next_path(folder: Path, ended: bool) -> Path:
 
 
 def _if_newest(unfinished: Path, folder: Path) -> Path:
-    newest = _newest(folder)
-    if newest is None or newest.resolve() != unfinished.resolve():
+    if not _is_the_newest(unfinished, folder):
         raise StateError(
             f"{unfinished} holds an unfinished turn, and is not the newest checkpoint of {folder}. "
             "Its tools could run twice, so pass a finished one."
         )
-    return newest.resolve()
+    return unfinished.resolve()
+
+
+def _is_the_newest(checkpoint: Path, folder: Path) -> bool:
+    return checkpoint.resolve() in [newest.resolve() for newest in history(folder)[-1:]]
 
 
 def _newest(folder: Path) -> Path | None:
@@ -204,11 +215,20 @@ def _check_team(tree: Node) -> None:
         raise StateError(f"{team.name} is Magentic-One, which cannot go on without a new task.")
     if not isinstance(team, BaseGroupChat) or max_turns_of(team) != 1:
         raise StateError(f"run_turns needs a team built with max_turns=1, and {team.name} is not.")
-    for condition in counting_conditions(termination_of(team)):
+    for condition in _counting_conditions(termination_of(team)):
         raise StateError(
             f"{team.name}'s {type(condition).__name__} counts across turns, but AutoGen resets it "
             "at each turn, so it would never fire. Remove it, and bound the run with limit."
         )
+
+
+def _counting_conditions(condition: object) -> list[object]:
+    """Return each part of a termination condition that counts messages, tokens or time."""
+    if isinstance(condition, AndTerminationCondition | OrTerminationCondition):
+        return [
+            part for each in conditions_within(condition) for part in _counting_conditions(each)
+        ]
+    return [condition] if isinstance(condition, _COUNTING) else []
 
 
 def _is_the_end(team: Team, result: TaskResult) -> bool:

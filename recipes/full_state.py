@@ -29,7 +29,7 @@ from state_persistence import StandIn, ask, run_program, snapshot
 class _Full:
     """The base of the classes below. It comes before AutoGen's class, which super() then finds."""
 
-    saves_full_state = True
+    saves_full_state = is_library_class = True
     component_provider_override: Any = None  # Else load_component() gives AutoGen's class back.
 
     async def save_state(self: Any) -> State:

@@ -49,6 +49,8 @@ class _Summary(BaseModel):
 class RecentTurns(ChatCompletionContext):
     """Keeps every message. Shows the model the last turns, after a summary of the older ones."""
 
+    is_library_class = True  # So a subclass needs a save_state for what it adds.
+
     def __init__(
         self,
         turns: int,
@@ -110,7 +112,13 @@ class RecentTurns(ChatCompletionContext):
             for piece in _pieces(
                 messages_of(self)[covered:end], self._max_characters or sys.maxsize
             ):
-                summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
+                text, is_cut_off = await _summarize(summarizer, summary, piece)
+                if is_cut_off and self._summary:
+                    return  # It could lack the facts of the earlier one. The next turn tries again.
+                if is_cut_off:
+                    cut_off = "The summary was cut off, so it may lack facts."
+                    warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
+                summary = _Summary(text=text, covers=end)
             self._summary, covered = summary, end
 
     async def clear(self) -> None:
@@ -203,7 +211,10 @@ def _pieces(messages: list[LLMMessage], limit: int) -> list[str]:
     return [_GAP.join(piece) for piece in pieces]
 
 
-async def _summarize(summarizer: ChatCompletionClient, earlier: _Summary | None, piece: str) -> str:
+async def _summarize(
+    summarizer: ChatCompletionClient, earlier: _Summary | None, piece: str
+) -> tuple[str, bool]:
+    """Return the new summary, and whether it was cut off."""
     content = earlier.as_text() + _GAP + piece if earlier else piece
     request: list[LLMMessage] = [
         SystemMessage(content=_INSTRUCTION),
@@ -213,10 +224,7 @@ async def _summarize(summarizer: ChatCompletionClient, earlier: _Summary | None,
     if not isinstance(result.content, str) or not result.content.strip():
         raise ValueError("the summarizer sent no summary")
     reject_lone_surrogates(result.content)
-    if result.finish_reason == "length":
-        cut_off = "The summary was cut off, so it may lack facts."
-        warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
-    return result.content
+    return result.content, result.finish_reason == "length"
 
 
 async def _main() -> None:

@@ -19,8 +19,9 @@ from _state_persistence import files
 from _state_persistence.autogen_internals.teams import message_classes_of
 from _state_persistence.errors import REPLAY_IT, UPGRADE_IT, as_state_errors, printable, with_prefix
 from _state_persistence.images import mime_type_of
+from _state_persistence.public_messages import said_in_public
 from _state_persistence.repair import EMPTY_REPLY, mend_message
-from _state_persistence.saved_tree import Json, SavedState, check_is_autogens, parse, said_in_public
+from _state_persistence.saved_tree import Json, SavedState, check_is_autogens, parse
 from state_persistence import StateError, run_program
 
 _LOG = re.compile(rb"SQLite format 3|.*\}\r?\n\{")  # A database, or an object on each line.
@@ -84,7 +85,7 @@ def _of_a_participant(state: SavedState, agent: str) -> list[Json]:
 
 def _of_a_team(state: SavedState) -> list[Json]:
     messages = []
-    for dump in said_in_public(state.thread, _FACTORY):
+    for dump in said_in_public(state, _FACTORY):
         # AutoGen's own events are gone. This one's class is not at hand, and it may be private.
         if dump["type"].endswith("Event"):
             _doubt(f"it leaves out a {dump['type']!r}, which may be an event or a chat message")

@@ -3,10 +3,13 @@
 An agent that has no such thing gives None or an empty list.
 """
 
+import dis
+import inspect
+from abc import ABC
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, Generic, Protocol
 
 from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
 from autogen_agentchat.base import ChatAgent, Team
@@ -18,19 +21,10 @@ from autogen_ext.memory.canvas import TextCanvas
 
 # ---- Classes ----
 
+WITH_A_CONTEXT = {"CodeExecutorAgent", "SocietyOfMindAgent"}
+SURFERS = {"FileSurfer", "MultimodalWebSurfer"}
+_WITH_EXTRAS = {"AssistantAgent", "MessageFilterAgent", "GraphFlow", *WITH_A_CONTEXT, *SURFERS}
 AUTOGENS_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
-# What the constructors of BaseChatAgent and of AutoGen's model contexts set.
-ATTRIBUTES_OF_BASES = (
-    "_name",
-    "_description",
-    "_messages",
-    "_initial_messages",
-    "_buffer_size",
-    "_head_size",
-    "_tail_size",
-    "_token_limit",
-    "_tool_schema",
-)
 
 
 def is_autogens(class_or_method: object) -> bool:
@@ -45,6 +39,25 @@ def kinds(value: object) -> frozenset[str]:
 @lru_cache
 def _kinds_in(classes: tuple[type, ...]) -> frozenset[str]:
     return frozenset(each.__name__ for each in classes if is_autogens(each))
+
+
+def can_have_extras(target: object) -> bool:
+    """Return whether it is, or derives from, one of AutoGen's classes that leave something out."""
+    return bool(kinds(target) & _WITH_EXTRAS)
+
+
+def is_the_users(kind: type) -> bool:
+    """Return whether the class is neither Python's, nor AutoGen's, nor marked as ours."""
+    is_pythons = kind in (object, ABC, Generic, Protocol)
+    return not (is_pythons or is_autogens(kind) or vars(kind).get("is_library_class"))
+
+
+@lru_cache
+def attributes_set_by(kind: type) -> frozenset[str]:
+    """Return the names in the class's body, and the attributes that its own methods assign."""
+    methods = filter(inspect.isfunction, vars(kind).values())
+    steps = [step for method in methods for step in dis.get_instructions(method)]
+    return frozenset([*vars(kind), *(step.argval for step in steps if step.opname == "STORE_ATTR")])
 
 
 def inherits(value: object, method: Callable[..., Any]) -> bool:
@@ -118,6 +131,32 @@ def chat_history_of(surfer: Any) -> list[LLMMessage]:
     return history
 
 
+def browser_of(file_surfer: Any) -> object:
+    return file_surfer._browser
+
+
+async def save_open_page(browser: Any) -> dict[str, Any]:
+    search = [browser._find_on_page_query, browser._find_on_page_last_result]
+    return {"path": browser.path, "page": browser.viewport_current_page, "search": search}
+
+
+async def load_open_page(browser: Any, state: dict[str, Any]) -> None:
+    browser.set_path(state["path"])  # It reads the file again, unless that is outside base_path.
+    browser.viewport_current_page = min(state["page"], len(browser.viewport_pages) - 1)
+    browser._find_on_page_query, browser._find_on_page_last_result = state["search"]
+
+
+def session_tag_of(redis_memory: Any) -> str:
+    return str(redis_memory.message_history._session_tag)
+
+
+def set_session_tag(redis_memory: Any, tag: str) -> None:
+    from redisvl.query.filter import Tag  # type: ignore  # It needs an extra.
+
+    history = redis_memory.message_history
+    history._session_tag, history._default_session_filter = tag, Tag("session_tag") == tag
+
+
 def inner_team_of(society: SocietyOfMindAgent) -> Team:
     return society._team
 
@@ -155,7 +194,9 @@ async def reset_context(context: ChatCompletionContext) -> None:
 
 def stateful_tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
     """Return the workbench's tools that save a state, such as an AgentTool."""
-    tools = [tool for tool in getattr(workbench, "_tools", []) if isinstance(tool, BaseTool)]
+    tools = [
+        tool for tool in getattr(workbench, "_tools", None) or () if isinstance(tool, BaseTool)
+    ]
     return [tool for tool in tools if not inherits(tool, BaseTool.save_state_json)]
 
 

@@ -1,5 +1,6 @@
 """The settings of a model client, and access to the raw replies of Anthropic's client."""
 
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -37,11 +38,28 @@ def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
     client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
 
 
+def with_own_last_tools(model: Any) -> Any:
+    """Return a copy of Anthropic's client, also within a cache, or any other client as it is.
+
+    That client repeats the tools of its last request, which may have been another chat's. The copy
+    has its own note of those. It shares all other attributes, such as the count of tokens.
+    """
+    if "ChatCompletionCache" in kinds(model) and any(map(is_anthropics, clients_within(model))):
+        cache = copy.copy(model)
+        cache.client = with_own_last_tools(model.client)
+        return cache
+    if not is_anthropics(model):
+        return model
+    duplicate: Any = object.__new__(_with_own_slots(model.__class__))
+    duplicate.__dict__ = vars(model)
+    duplicate._client, duplicate._last_used_tools = model._client, []
+    return duplicate
+
+
 def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
     """Return a copy of Anthropic's client that shows each raw message or event to a listener.
 
-    The client mixes thinking with text, and drops the reason for a refusal. Other chats share it,
-    so it stays as it is. The copy shares its attributes, such as its count of tokens.
+    The client mixes thinking with text, and drops the reason for a refusal.
     """
 
     async def events(stream: Any) -> AsyncIterator[Any]:
@@ -56,13 +74,12 @@ def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
         listener(reply)
         return reply
 
-    duplicate: Any = object.__new__(_with_an_sdk_slot(client.__class__))
-    duplicate.__dict__ = vars(client)
+    duplicate = with_own_last_tools(client)
     duplicate._client = SimpleNamespace(messages=SimpleNamespace(create=create))
     return duplicate
 
 
 @cache
-def _with_an_sdk_slot(kind: type) -> type:
-    """Return a subclass that keeps its SDK in a slot, and so outside the shared attributes."""
-    return type(kind.__name__, (kind,), {"__slots__": ("_client",)})
+def _with_own_slots(kind: type) -> type:
+    """Return a subclass that keeps two attributes in slots, and so outside the shared ones."""
+    return type(kind.__name__, (kind,), {"__slots__": ("_client", "_last_used_tools")})

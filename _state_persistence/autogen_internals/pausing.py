@@ -48,6 +48,8 @@ class Pause(BaseException):
 class ToolLoopAgent(AssistantAgent):
     """Lets a subclass run the tool calls itself. It wraps AutoGen's loop, and copies none of it."""
 
+    is_library_class = True
+
     def wrap_tool_loop(
         self, loop: AsyncIterator[Any], events: list[Any], cancellation_token: CancellationToken
     ) -> AsyncIterator[Any]:

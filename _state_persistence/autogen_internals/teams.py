@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autogen_agentchat.base import (
-    AndTerminationCondition,
     ChatAgent,
-    OrTerminationCondition,
     Team,
     TerminationCondition,
 )
@@ -45,10 +43,12 @@ def termination_of(target: object) -> TerminationCondition | None:
     return getattr(target, "_termination_condition", None)
 
 
-def conditions_within(
-    condition: AndTerminationCondition | OrTerminationCondition,
-) -> list[TerminationCondition]:
+def conditions_within(condition: Any) -> list[TerminationCondition]:
     return list(condition._conditions)
+
+
+async def set_termination(team: BaseGroupChat, condition: TerminationCondition) -> None:
+    team._termination_condition = (await manager_of(team))._termination_condition = condition
 
 
 def message_factory_of(team: BaseGroupChat) -> MessageFactory:
@@ -130,3 +130,4 @@ async def empty_thread(team: BaseGroupChat) -> None:
     if isinstance(team, GraphFlow):
         manager._triggered_activation_groups.clear()
     manager._message_thread = []
+    manager._active_speakers.clear()  # A run that broke off has left them.

@@ -26,9 +26,9 @@ from _state_persistence.validation import fingerprint
 from .unfinished_turn import (
     WAITING,
     Call,
+    block_of,
     check_no_run,
     pausing_agents,
-    store_of,
     unfinished_agents,
 )
 
@@ -55,8 +55,8 @@ class GuardedRun:
         try:
             with as_if_idle(self.tree.target):
                 data = await snapshot(self.tree.target)
-            if store := store_of(self.tree):
-                await store.write(data, is_last=False)
+            if block := block_of(self.tree):
+                await block.write(data, is_last=False)
             self.last_saved = data
         except Exception as error:
             self.error = self.error or error
@@ -122,7 +122,7 @@ def _pausable(tree: Node, batches: list[int]) -> AbstractAsyncContextManager[Non
 def _check(tree: Node, task: Any) -> None:
     check_places(tree)
     check_no_run(tree)
-    store_of(tree)
+    block_of(tree)
     if task is not None and unfinished_agents(tree):
         cure = "Decide its calls and run it with no task, or abandon it."
         raise StateError(f"{tree.name} has an unfinished turn, so it takes no new task. {cure}")

@@ -26,6 +26,8 @@ _Items = AsyncGenerator[Any, None]
 
 
 class PausingAgent(SavesWithinBlock, ToolLoopAgent):
+    is_library_class = True
+
     def __init__(
         self,
         name: str,

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from _state_persistence.autogen_internals.pausing import ToolLoopAgent, restart_at
 from _state_persistence.autogen_internals.teams import unread_by
-from _state_persistence.block import Store
+from _state_persistence.block import Block
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates
@@ -121,9 +121,9 @@ def check_no_run(tree: Node) -> None:
         raise StateError(f"{tree.name} is running. Wait until its run has ended.")
 
 
-def store_of(tree: Node) -> Store | None:
-    """Return the store whose block has this target, or None if no store has built it."""
-    store = None
+def block_of(tree: Node) -> Block | None:
+    """Return the block that has this target, or None if no store has built it."""
+    found = None
     for agent in pausing_agents(tree):
         if (block := agent.block) is None:
             continue
@@ -131,8 +131,8 @@ def store_of(tree: Node) -> Store | None:
             raise StateError(f"{agent.name}'s block has ended, so nothing would save this turn.")
         if block.tree.target is not tree.target:
             raise StateError(f"the block saves {block.tree.name}. Pass that, not {tree.name}.")
-        store = block.store
-    return store
+        found = block
+    return found
 
 
 # ---- Decisions ----
@@ -160,7 +160,7 @@ async def abandon_turn(tree: Node) -> None:
     """Give each open call a result, and end the turn with no model call."""
     check_no_run(tree)
     for agent in unfinished_agents(tree):
-        store_of(tree)
+        block_of(tree)
         step = agent.step
         await agent.model_context.add_message(_last_results(step))
         agent.step = None

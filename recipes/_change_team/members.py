@@ -8,14 +8,9 @@ from autogen_agentchat.base import Team
 from _state_persistence.autogen_internals.teams import message_factory_of
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Place
+from _state_persistence.public_messages import said_in_public
 from _state_persistence.restore_plan import has_own_facts, holds_data
-from _state_persistence.saved_tree import (
-    EXTRAS_FIELD,
-    METADATA_FIELD,
-    Json,
-    SavedState,
-    said_in_public,
-)
+from _state_persistence.saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState
 from _state_persistence.snapshot import snapshot
 
 from .renames import by_participant
@@ -83,7 +78,7 @@ async def _empty_snapshot(team: Team) -> SavedState:
 
 
 def _public(saved: SavedState, team: Any) -> list[Json]:
-    said = said_in_public(saved.thread, message_factory_of(team))
+    said = said_in_public(saved, message_factory_of(team))
     return [{**dump, "context": []} if dump["type"] == "HandoffMessage" else dump for dump in said]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from _state_persistence.autogen_internals.agents import can_have_extras
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node, Place
 from _state_persistence.restore_plan import Pair, holds_data
@@ -14,7 +15,6 @@ from _state_persistence.saved_tree import (
     Json,
     SavedState,
 )
-from _state_persistence.tool_state import can_have_extras
 
 Renamed = Mapping[str, str | None]  # From an old name to its new one, or to None if it is gone.
 

@@ -16,15 +16,13 @@ from _state_persistence.autogen_internals.agents import (
     initial_messages_of,
     is_autogens,
 )
-from _state_persistence.autogen_internals.teams import (
-    message_factory_of,
-    speaking_name_of,
-    thread_of,
-)
+from _state_persistence.autogen_internals.teams import message_factory_of, speaking_name_of
 from _state_persistence.images import KeptImage, keeping_images
 from _state_persistence.live_tree import Node
+from _state_persistence.public_messages import said_in_public
 from _state_persistence.repair import EMPTY_REPLY
-from _state_persistence.saved_tree import Json, said_in_public
+from _state_persistence.saved_tree import Json, SavedState, with_metadata
+from _state_persistence.validation import setup_of
 
 from .._approvals.pausing_agent import PausingAgent
 from .._approvals.unfinished_turn import pending_if_unfinished
@@ -93,7 +91,7 @@ def _public_fields(message: Json) -> Json:
 
 async def messages_in_the_state(tree: Node) -> list[Json]:
     """Return the public messages. A tool's summary is never rebuilt, as it may be private."""
-    return _public(tree, await _history(tree))
+    return (await StateReading.of(tree)).public
 
 
 class StateReading(NamedTuple):
@@ -105,11 +103,15 @@ class StateReading(NamedTuple):
 
     @classmethod
     async def of(cls, tree: Node) -> "StateReading":
-        history, agent = await _history(tree), unwrapped(tree).target
-        with knowing_the_keys_of(tree):
-            public = _public(tree, history)
-        is_custom = not (tree.is_team or isinstance(agent, WITH_A_MODEL))
-        return cls(public, history, set(_texts_in(await agent.save_state() if is_custom else [])))
+        node = unwrapped(tree)
+        if tree.is_team:
+            setups = list(map(setup_of, tree.with_members()))
+            team = SavedState(with_metadata(await tree.target.save_state(), setups))
+            return cls(_public(tree, _of_a_team(tree, team)), team.thread, set())
+        if isinstance(node.target, WITH_A_MODEL):
+            history = await _history_of(node.target)
+            return cls(_public(tree, _of_a_lone_agent(node, history)), history, set())
+        return cls([], [], set(_texts_in(await node.target.save_state())))
 
     def news_since(self, old: "StateReading") -> list[Json] | None:
         """Return the public messages that were added, or None if an earlier one has changed."""
@@ -125,9 +127,8 @@ def _texts_in(value: object) -> Iterator[str]:
             yield from _texts_in(each)
 
 
-def _public(tree: Node, history: list[Json]) -> list[Json]:
-    said = _of_a_team(tree, history) if tree.is_team else _of_a_lone_agent(unwrapped(tree), history)
-    with keeping_images():
+def _public(tree: Node, said: _Said) -> list[Json]:
+    with keeping_images(), knowing_the_keys_of(tree):
         return [
             public_message(source, words_without_keys(words), images)
             for source, words, images in said
@@ -135,11 +136,11 @@ def _public(tree: Node, history: list[Json]) -> list[Json]:
         ]
 
 
-def _of_a_team(team: Node, thread: list[Json]) -> _Said:
+def _of_a_team(team: Node, saved: SavedState) -> _Said:
     sure, agents = _sure_speakers(team), handoff_names(team)
     factory = message_factory_of(team.target)
     in_tools = {speaking_name_of(n.target) for each in sure.values() for n in list(each.walk())[1:]}
-    for dump in said_in_public(thread, factory, sure.keys() - in_tools - {"user"}):
+    for dump in said_in_public(saved, factory, sure.keys() - in_tools - {"user"}):
         message: Any = factory.create(dump)
         if message.source in sure:
             yield message.source, words_of(message, sure[message.source], agents), []
@@ -171,12 +172,8 @@ def _sure_speakers(team: Node) -> dict[str, Node]:
     return {node.name: node for node in agents if node.name not in in_doubt}
 
 
-async def _history(tree: Node) -> list[Json]:
-    """Return the dumps of a team's thread, or of a lone agent's context without its examples."""
-    if tree.is_team:
-        return [dict(message.dump()) for message in await thread_of(tree.target)]
-    if not isinstance(agent := unwrapped(tree).target, WITH_A_MODEL):
-        return []
+async def _history_of(agent: Any) -> list[Json]:
+    """Return the dumps of a lone agent's context, without the examples that it was built with."""
     history = list((await agent.model_context.save_state()).get("messages", []))
     initial = initial_messages_of(agent.model_context)
     has_examples = history[: len(initial)] == [message.model_dump() for message in initial]

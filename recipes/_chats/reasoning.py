@@ -113,13 +113,12 @@ class WatchedModel:
     """Wraps a model client, and records its last reply's visible text and finish reason."""
 
     def __init__(self, client: Any) -> None:
-        self.client = client
         self.words = ""  # The reply, or what the model wrote beside its calls.
         self.is_cut_off = False
         self.has_replied = False
         # With raw replies, we can tell the thinking that nobody asked for from the text.
         self._reads_raw = is_anthropics(client) and thinking_of(client) in (None, "disabled")
-        self._inner = with_raw_replies(client, self._read_raw) if self._reads_raw else client
+        self.client = with_raw_replies(client, self._read_raw) if self._reads_raw else client
         self.shows_words = self._reads_raw or thoughts_are_words(client)
         self._forget_the_raw_reply()
 
@@ -128,11 +127,11 @@ class WatchedModel:
 
     async def create(self, *arguments: Any, **options: Any) -> CreateResult:
         self._forget_the_raw_reply()
-        return self._noted(await self._inner.create(*arguments, **options))
+        return self._noted(await self.client.create(*arguments, **options))
 
     async def create_stream(self, *arguments: Any, **options: Any) -> AsyncIterator[Any]:
         self._forget_the_raw_reply()
-        async for item in self._inner.create_stream(*arguments, **options):
+        async for item in self.client.create_stream(*arguments, **options):
             if isinstance(item, CreateResult):
                 yield self._noted(item)
             elif not self._is_thinking:

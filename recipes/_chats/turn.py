@@ -24,6 +24,7 @@ from _state_persistence.live_tree import Node, Target
 from _state_persistence.repair import reject_lone_surrogates
 from _state_persistence.saved_tree import Json
 from _state_persistence.snapshot import snapshot
+from _state_persistence.validation import check_can_go_back
 
 from .._approvals.guarded_run import run_guarded
 from .._approvals.unfinished_turn import (
@@ -121,6 +122,8 @@ class _ServedTurn:
             await self._find_a_missing_title(row)
         try:
             async with builder.block(ChatStore(self.writer.chat, state, self._write)) as self.tree:
+                if self.request.replaces is not None and not is_a_retry:
+                    check_can_go_back(self.tree)
                 if not row.is_recorded:
                     self.unsaved = await messages_in_the_state(self.tree)
                 if self.writer.is_unfinished and not unfinished_agents(self.tree):

@@ -110,7 +110,12 @@ def _migrate(connection: sql.Connection) -> None:
     if stored_columns(connection, SESSIONS.name):
         for migration in _MIGRATIONS[version:]:
             migration(connection)
-    TABLES.create_all(connection)
+    else:
+        _check_is_in_no_later_schema(connection)
+    missing = [
+        table for table in TABLES.sorted_tables if not stored_columns(connection, table.name)
+    ]
+    TABLES.create_all(connection, missing, checkfirst=False)
     if version < _VERSION:
         connection.execute(MIGRATIONS.insert().values(version=_VERSION))
 
@@ -127,6 +132,17 @@ def _stored_version(connection: sql.Connection) -> int:
             f"to {_VERSION}. Upgrade autogen-state-persistence."
         )
     return version
+
+
+def _check_is_in_no_later_schema(connection: sql.Connection) -> None:
+    """Refuse tables that only PostgreSQL's search_path leads to. They may be another app's."""
+    if not connection.schema_for_object(SESSIONS) and sql.inspect(connection).has_table(
+        SESSIONS.name
+    ):
+        raise StateError(
+            f"the table {SESSIONS.name} is only in a later schema of the search_path. If it is "
+            "yours, put that schema first. If not, open the database once without that schema."
+        )
 
 
 def _check_is_unversioned_and_ours(connection: sql.Connection) -> None:

@@ -53,7 +53,10 @@ class Chat:
     @property
     def conversation(self) -> object:
         """Return what tells this conversation from others in the check for shared agents."""
-        return self.engine.url, self.id_hash
+        url, options = self.engine.url, self.engine.get_execution_options()
+        # With async_creator, the URL may say nothing about where the engine leads.
+        store = self.engine.sync_engine if url.database in (None, "", ":memory:") else url
+        return store, options.get("schema_translate_map") or {}, self.id_hash
 
     def owns(self, table: sql.Table) -> sql.ColumnElement[bool]:
         """Match this chat's rows of the table."""

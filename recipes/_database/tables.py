@@ -81,6 +81,7 @@ def is_orphan(table: sql.Table) -> sql.ColumnElement[bool]:
 def stored_columns(connection: sql.Connection, name: str) -> set[str]:
     """Return the names of the columns that the table has in the database, if it is there."""
     inspector, schema = sql.inspect(connection), connection.schema_for_object(SESSIONS)
+    schema = schema or inspector.default_schema_name  # Else PostgreSQL looks in its whole path.
     if not inspector.has_table(name, schema):
         return set()
     return {column["name"] for column in inspector.get_columns(name, schema)}

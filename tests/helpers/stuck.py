@@ -1,6 +1,7 @@
 """A run that is stuck, in each place where a cancel has to reach it."""
 
 import asyncio
+from contextlib import suppress
 
 from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
@@ -19,11 +20,13 @@ class Stuck(FakeModel):
     def __init__(self):
         super().__init__()
         self.entered, self.cancelled = asyncio.Event(), False
+        self.released = asyncio.Event()
 
     async def wait(self, task: str = "") -> str:
         self.entered.set()
         try:
-            await asyncio.sleep(5)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.released.wait(), 5)
         except asyncio.CancelledError:
             self.cancelled = True
             raise

@@ -4,15 +4,18 @@ import asyncio
 import importlib
 import json
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import strict
 from autogen_agentchat.agents import CodeExecutorAgent, SocietyOfMindAgent
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from autogen_core.models import AssistantMessage
 from autogen_core.tools import StaticWorkbench, ToolOverride
 from autogen_ext.memory.canvas import TextCanvasMemory
+from autogen_ext.models.cache import ChatCompletionCache
 from pydantic import BaseModel, Field
 from stateful import Basket, Counter, Stateless, coder, full_agent, notes, panel
 from support import (
@@ -27,7 +30,7 @@ from support import (
     weather,
 )
 
-from state_persistence import StateError, load, restore, snapshot
+from state_persistence import StateError, load, restore, session, snapshot
 
 
 async def test_tools_keep_their_state_when_others_are_added_removed_or_moved():
@@ -283,3 +286,63 @@ async def test_two_calls_of_one_sub_agent_that_mix_its_history_are_refused_at_th
     twice = scripted([FunctionCall(n, '{"task": "Meet."}', "helper") for n in "xy"])
     with pytest.raises(StateError, match="helper's tool call a has no result"):
         await snapshot(await talked(agent(model=twice, tools=[AgentTool(helper)])))
+
+
+class Portal(Basket):
+    """It lists login first, and only search after that."""
+
+    def __init__(self):
+        super().__init__()
+        self._tools = None
+
+    async def list_tools(self):
+        return [{"name": "search" if self.items else "login"}]
+
+
+async def test_a_workbench_whose_tools_follow_its_state_resumes():
+    first = agent(
+        model=scripted([FunctionCall("c", '{"task": "ann"}', "login")]), workbench=Portal()
+    )
+    data = await snapshot(await talked(first))
+    await restore(agent(workbench=(portal := Portal())), data)
+    assert portal.items == ["ann"]
+
+    (changed := Portal()).list_tools = Basket("find").list_tools
+    with pytest.raises(StateError, match="tool search was removed"):
+        await restore(agent(workbench=changed), data)
+    assert changed.items == []
+
+
+async def test_a_file_surfer_keeps_its_open_page():
+    module = pytest.importorskip("autogen_ext.agents.file_surfer", exc_type=ImportError)
+    Path("long.txt").write_text(" ".join(f"word{number}" for number in range(3000)))
+
+    def surfer(*steps):
+        model = scripted(*([FunctionCall("c", json.dumps(args), name)] for name, args in steps))
+        return module.FileSurfer("surfer", model, base_path=".")
+
+    down = ("page_down", {})
+    never_stopped = await talked(
+        await talked(surfer(("open_path", {"path": "long.txt"}), down, down))
+    )
+    await restore(resumed := surfer(down), await snapshot(never_stopped))
+    replies = [
+        (await each.run(task="On.")).messages[-1].content for each in (never_stopped, resumed)
+    ]
+    assert replies[0] == replies[1] and "page 3 of" in replies[1]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+async def test_a_shared_anthropic_client_sends_each_agents_own_tools(claude, server, is_cached):
+    async def slow(city: str) -> str:
+        async with session(lambda: agent(model=model, tools=[weather]), "bob") as bob:
+            await talked(bob, "Bob.")
+        return "Done."
+
+    model = ChatCompletionCache(claude) if is_cached else claude
+    server.answer = strict.anthropic([strict.tool_use("slow", city="Oslo")])
+    async with session(
+        lambda: agent(model=model, tools=[slow], reflect_on_tool_use=True), "ann"
+    ) as ann:
+        await talked(ann)
+    assert [each["tools"][0]["name"] for each in server.requests] == ["slow", "weather", "slow"]

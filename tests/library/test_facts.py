@@ -235,3 +235,38 @@ async def test_the_manuals_example_sends_only_the_current_fact():
     await run_block(example, model=(model := FakeModel()))
     first, second = map(str, model.requests)
     assert "vegan" in first and "vegan" not in second and "fish" in second
+
+
+@every_store
+@pytest.mark.parametrize(
+    "place",
+    [lambda a: a, lambda a: team([a, "b"]), lambda a: team([team([a], name="inner")], max_turns=1)],
+)
+async def test_a_fact_that_was_taken_away_is_in_no_request_and_no_file(store, place):
+    async def turn(*facts):
+        model.requests.clear()
+        async with store(
+            lambda: place(agent("a", model, memory=[notes(*facts)])), "chat"
+        ) as target:
+            await talked(target)
+        return target
+
+    model, steps = FakeModel(), "Steps:\n2. Boil.\n3. Serve."
+    for _ in range(2):
+        await turn("Vegan.\n2. No eggs.", steps, "Vegan since May.", "Likes tea.")
+    target = await turn(steps, "Likes tea.")
+    assert "Vegan" not in str(model.requests) and b"Vegan" not in await snapshot(target)
+    copies = {m["content"] for m in model.requests[0]["messages"] if "Relevant" in m["content"]}
+    assert [each.partition(":\n")[2] for each in copies] == [f"1. {steps}\n2. Likes tea.\n"]
+
+
+async def test_a_copy_that_loses_its_last_fact_goes_and_another_agents_copy_stays():
+    def build(*facts):
+        members = [agent("a", memory=[notes(*facts)]), agent("b", memory=[notes("Vegan.")])]
+        return lambda: team(members, max_turns=2)
+
+    async with session(build("Vegan."), "chat") as target:
+        await talked(target)
+    async with session(build(), "chat", allow_changes=True) as target:
+        a, b, _ = (await target.save_state())["agent_states"].values()
+    assert "SystemMessage" not in str(a) and "1. Vegan." in str(b)

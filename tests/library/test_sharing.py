@@ -7,11 +7,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
-from autogen_agentchat.conditions import MaxMessageTermination, TextMentionTermination
+from autogen_agentchat.conditions import TextMentionTermination
 from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.memory import Memory
@@ -144,24 +143,18 @@ async def test_a_team_that_was_reset_is_refused():
         await turn(lambda: shared, "bob")
 
 
-@pytest.mark.parametrize("join", [lambda c: c, lambda c: c | END, lambda c: END | (END & c)])
-async def test_a_condition_that_counts_serves_one_block_at_a_time(join):
-    def build():
-        return team(termination_condition=join(counting))
-
-    counting = MaxMessageTermination(2)
-    await turn(build, "bob")
-    async with session(build, "ann"):
-        with pytest.raises(StateError, match=f"MaxMessageTermination{REFUSED}"):
-            await turn(build, "bob")
-    await turn(build, "bob")
-
-
 async def test_one_agent_for_one_path_and_a_replayed_agent_are_quiet():
     await replay(shared := agent(), [{"role": "user", "content": "Seed."}])
     for path in ("chat.json", os.path.abspath("chat.json")):
         await turn(lambda: shared, path)
     assert await user_texts(shared) == ["Seed.", "Hello.", "Hello."]
+
+
+class Elsewhere(Memory):
+    async def update_context(self, *arguments):
+        pass
+
+    add = query = clear = close = update_context
 
 
 async def test_what_holds_nothing_that_we_save_is_shared_quietly():
@@ -171,8 +164,7 @@ async def test_what_holds_nothing_that_we_save_is_shared_quietly():
 
     model, proxy = FakeModel(), UserProxyAgent("person", input_func=lambda _: "Go on.")
     tools = [StaticWorkbench([FunctionTool(weather, "Weather.")]), Stateless()]
-    elsewhere = mock.AsyncMock(spec=Memory)
-    elsewhere.update_context.return_value = None
+    elsewhere = Elsewhere()
     async with session(build, "ann") as ann, session(build, "bob") as bob:
         await talked(ann, PIN)
         model.requests.clear()

@@ -263,3 +263,16 @@ async def test_a_summary_that_was_cut_off_is_a_warning():
     cut_off = result("The user said").model_copy(update={"finish_reason": "length"})
     with pytest.warns(UserWarning, match="summary was cut off"):
         await window(said(*["A", "a"] * 10), summarizer=ReplayChatCompletionClient([cut_off]))
+
+
+async def test_a_summary_that_was_cut_off_does_not_replace_a_whole_one():
+    cut_off = result("The user").model_copy(update={"finish_reason": "length"})
+    summarizer = ReplayChatCompletionClient(["Whole.", cut_off, "Newer."])
+    context, summaries = RecentTurns(1, summarizer), []
+    await context.add_message(UserMessage(content="First.", source="user"))
+    for _ in range(3):
+        await context.add_message(AssistantMessage(content="Yes.", source="assistant"))
+        await context.add_message(UserMessage(content="Next.", source="user"))
+        summaries.append((await context.get_messages())[0].content.split()[-1])
+    assert summaries == ["Whole.", "Whole.", "Newer."]
+    assert summarizer.create_calls[-1]["messages"][1].content.count("Yes.") == 2

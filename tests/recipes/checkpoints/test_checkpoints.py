@@ -12,6 +12,7 @@ from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core.memory import MemoryContent
 from blocks import checkpointed_turn as turn
 from filelock import FileLock
+from hosted import Hosted
 from stateful import notes
 from support import (
     FIXTURES,
@@ -282,3 +283,12 @@ async def test_the_released_names_of_checkpoints_keep_their_meaning():
     assert len(await speakers(lambda: team(max_turns=1), "run", limit=1)) == 1
     shutil.copy(FIXTURES / "format-1-team.json", "run/checkpoint-000009-ended.json")
     assert await speakers(lambda: team(max_turns=1), "run") == []
+
+
+async def test_an_agent_with_a_hosted_thread_cannot_go_back():
+    for _ in range(2):
+        async with checkpointed(Hosted, "chat") as hosted:
+            await hosted.run(task="Hi.")
+    with pytest.raises(StateError, match="hosted cannot go back .* later messages"):
+        async with checkpointed(Hosted, "chat", at=history("chat")[0]):
+            pytest.fail("the block must not run")

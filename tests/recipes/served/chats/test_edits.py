@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
+from hosted import Hosted
 from released import install
 from serving import key, listed, new, refusal_of, say, serving, turn_of, viewed
 from stateful import AUTOGEN, FULL_KINDS
@@ -266,3 +267,12 @@ async def test_the_service_takes_an_edit_with_the_version_of_its_header():
         assert (await send(replaces=0, version=int(version))).status_code == 409
         assert (await say(client, chat, "My favorite color is red.", **key("k"))).status_code == 409
         assert len(await listed(client, chat)) == 2
+
+
+async def test_an_agent_with_a_hosted_thread_takes_no_edit(engines):
+    async with Chats(Hosted, engines[0]) as chats:
+        await turn_of(chats.send("c", "Hi."))
+        version = (await chats.view("c")).version
+        error = await refusal_of(chats.send("c", "Hello.", replaces=0, version=version))
+        assert "still has the later messages" in "".join([str(error), *error.__notes__])
+        assert await viewed(chats) == ["user: Hi.", "hosted: Yes."]

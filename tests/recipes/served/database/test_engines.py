@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
+import aiosqlite
 import httpx
 import psycopg
 import pytest
@@ -14,6 +15,7 @@ import sqlalchemy as sql
 from rows import said, turn
 from serving import listed, new, say, serving
 from sqlalchemy.ext.asyncio import create_async_engine
+from stateful import notes
 from support import FakeModel, agent, talked
 from workers import POSTGRES, execute, until
 
@@ -227,3 +229,43 @@ async def test_a_hold_is_renewed_on_an_engine_that_has_no_second_connection(shor
             assert time.monotonic() < deadline
             await asyncio.sleep(0.02)
     await engine.dispose()
+
+
+@pytest.mark.parametrize("how", ["creator", "schema"])
+async def test_two_tenants_with_one_url_share_no_memory(how):
+    def tenant(name):
+        if how == "creator":
+            creator = lambda: aiosqlite.connect(f"{name}.db")  # noqa: E731
+            return create_async_engine("sqlite+aiosqlite://", async_creator=creator)
+        options = {"schema_translate_map": {None: "main", "tenant": name}}
+        return create_async_engine("sqlite+aiosqlite:///all.db", execution_options=options)
+
+    shared, ann, bob = notes(), tenant("ann"), tenant("bob")
+    try:
+        await turn(ann, "Hi.", build=lambda: agent(memory=[shared]))
+        with pytest.raises(StateError, match="belongs to another conversation"):
+            await turn(bob, "Hi.", build=lambda: agent(memory=[shared]))
+    finally:
+        await ann.dispose()
+        await bob.dispose()
+
+
+async def test_tables_in_a_later_schema_are_refused_and_both_cures_work(database):
+    async def said_with(path, text=None):
+        engine = await open_database(f"{database}&options=-csearch_path%3D{path}")
+        try:
+            if text:
+                await turn(engine, text)
+            return await said(engine)
+        finally:
+            await engine.dispose()
+
+    if not database:
+        pytest.skip("only PostgreSQL has a search path")
+    database += "" if "?" in database else "?sslmode=prefer"
+    execute(database, "CREATE SCHEMA mine; CREATE SCHEMA other")
+    await said_with("other", "Theirs.")
+    with pytest.raises(StateError, match="later schema.* put that schema first.* once without"):
+        await said_with("mine,other")
+    assert await said_with("other,mine") == ["Theirs."]
+    assert await said_with("mine") == await said_with("mine,other") == []

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
-from autogen_agentchat.conditions import HandoffTermination, MaxMessageTermination
+from autogen_agentchat.conditions import HandoffTermination
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import UserMessage
@@ -81,7 +81,7 @@ async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
     assert codes == [404, 422, 422]
 
 
-SHARED, MEMORY, BASKET, BUDGET = agent("spy"), notes(), Basket(), MaxMessageTermination(5)
+SHARED, MEMORY, BASKET = agent("spy"), notes(), Basket()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,6 @@ SHARED, MEMORY, BASKET, BUDGET = agent("spy"), notes(), Basket(), MaxMessageTerm
         (lambda: agent(tools=[AgentTool(SHARED)]), "share spy's"),
         (lambda: agent(memory=[MEMORY]), "share assistant's memory .* inside build"),
         (lambda: agent(workbench=BASKET), "share assistant's workbench .*NotImplementedError"),
-        (lambda: team(termination_condition=BUDGET), "share .* MaxMessageTermination"),
         (lambda: agent(model_context=Counting()), "model context has no save_state"),
     ],
 )
