@@ -6,7 +6,7 @@ PNG at each save and request. That is slow, and loses a photo's rotation and tra
 
 import base64
 import hashlib
-import re
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,35 +18,43 @@ from typing import Any
 import PIL.Image
 from autogen_core import Image
 
-_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-}
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
-_MAX_PIXELS = 80_000_000  # Just below the size at which Pillow suspects an attack.
+from .image_files import (
+    as_image_errors,
+    check_image,
+    mime_type_of_file,
+    pixels_of,
+    without_metadata,
+)
 
 
 def image_from_bytes(data: bytes) -> Image:
-    """Return an AutoGen Image that is sent and saved as these very bytes.
+    """Return an AutoGen Image of this file: upright, and without metadata such as a location.
 
-    So it keeps its size, its rotation and its transparency, and also a photo's location. Raise
-    ValueError if `data` is no PNG, JPEG, GIF or WebP, is damaged, or has over 80 million pixels.
+    It keeps the format, the transparency and the color profile. Raise ValueError if `data` is no
+    PNG, JPEG, GIF or WebP, is damaged, or has over 80 million pixels.
     """
+    return private_image(data, max_jpeg_pixels=math.inf)
+
+
+def private_image(data: bytes, max_jpeg_pixels: float) -> Image:
+    """Do what image_from_bytes() does, and scale a larger JPEG down."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ValueError(f"image_from_bytes takes a file's bytes, not a {type(data).__name__}")
-    data = bytes(data)
-    if _mime_type(data) is None:
-        raise ValueError("the data is no PNG, JPEG, GIF or WebP image")
-    _check_image(data)
+    check_image(data := bytes(data))
+    with as_image_errors():
+        return KeptImage(base64.b64encode(without_metadata(data, max_jpeg_pixels)).decode())
+
+
+def unchanged_image(data: bytes) -> Image:
+    """Return an Image that is sent and saved as these very bytes, which a model has seen before."""
+    check_image(data)
     return KeptImage(base64.b64encode(data).decode())
 
 
 def mime_type_of(text: str) -> str | None:
     """Return the type of an image in base64, or None if it is no PNG, JPEG, GIF or WebP."""
     with suppress(ValueError):
-        return _mime_type(base64.b64decode(text[:16]))
+        return mime_type_of_file(base64.b64decode(text[:16]))
     return None
 
 
@@ -67,7 +75,7 @@ class KeptImage(Image):
     @property
     def image(self) -> PIL.Image.Image:
         if self._pixels is None:
-            self._pixels = _decode(base64.b64decode(self._text))
+            self._pixels = pixels_of(base64.b64decode(self._text))
             self._digest = _digest(self._pixels)
         return self._pixels
 
@@ -134,7 +142,7 @@ def _wrap_autogens_image() -> None:
             return decode(cls, base64_str)
         if _looks_whole(base64_str):
             return KeptImage(base64_str)
-        return image_from_bytes(base64.b64decode(base64_str))
+        return unchanged_image(base64.b64decode(base64_str))
 
     def to_base64(self: Image) -> str:
         scope = _SCOPE.get()
@@ -148,61 +156,11 @@ def _wrap_autogens_image() -> None:
     Image.to_base64 = to_base64  # type: ignore[method-assign]
 
 
-# ---- The files ----
-
-
-def _mime_type(data: bytes) -> str | None:
-    return next((kind for kind, start in _SIGNATURES.items() if start.match(data)), None)
-
-
 def _looks_whole(text: str) -> bool:
     """Return whether a stored image shows no sign of an edit. Only a PNG has a fixed end."""
     if len(text) % 4 or "\n" in text:
         return False
     return mime_type_of(text) != "image/png" or b"IEND" in base64.b64decode(text[-16:])
-
-
-def _check_image(data: bytes) -> None:
-    """Refuse a file that a provider would reject, with as little decoding as its format allows."""
-    too_large = ValueError(f"the image has more than {_MAX_PIXELS:,} pixels")
-    try:
-        file = _open(data)
-        if file.width * file.height <= _MAX_PIXELS:
-            if file.format == "PNG":
-                file.verify()  # It has checksums.
-            else:
-                file.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
-                file.load()
-            return
-    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise too_large from None
-    except Exception as error:  # Pillow raises many kinds, even SyntaxError.
-        raise ValueError("the image is damaged or cut short") from error
-    raise too_large
-
-
-def _decode(data: bytes) -> PIL.Image.Image:
-    """Return the pixels as a viewer shows them, so that an edit loses no more than the file."""
-    file = _open(data)
-    PIL.ImageOps.exif_transpose(file, in_place=True)
-    return file.convert("RGBA" if file.has_transparency_data else "RGB")
-
-
-def _open(data: bytes) -> PIL.Image.Image:
-    if _mime_type(data) == "image/png":
-        data = _without_colour_profile(data)
-    return PIL.Image.open(BytesIO(data), formats=_FORMATS)
-
-
-def _without_colour_profile(png: bytes) -> bytes:
-    """Cut out a PNG's iCCP chunk. Pillow writes one of any size, but opens none over 1 MiB."""
-    start = 8
-    while (kind := png[start + 4 : start + 8]) not in (b"IDAT", b""):
-        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
-        if kind == b"iCCP":
-            return png[:start] + png[end:]
-        start = end
-    return png
 
 
 def _digest(pixels: PIL.Image.Image) -> bytes:

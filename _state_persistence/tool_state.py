@@ -26,6 +26,7 @@ from .autogen_internals.agents import (
     kinds,
     load_open_page,
     save_open_page,
+    shown_name_of,
     stateful_tools_of,
     workbenches_of,
 )
@@ -146,10 +147,14 @@ async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
     return schemas
 
 
-async def has_state(workbench: Workbench) -> bool:
-    """Return whether it has a state, or holds a tool that has one, such as an AgentTool."""
-    name = f"the workbench {type(workbench).__name__}"
-    return bool(stateful_tools_of(workbench)) or await _keeps_a_state(name, workbench.save_state)
+async def stateful_tool_names(agent: AssistantAgent) -> set[str]:
+    """Return the tools that have a state, such as an AgentTool, or whose workbench has one."""
+    names: set[str] = set()
+    for workbench in workbenches_of(agent):
+        names.update(shown_name_of(tool, workbench) for tool in stateful_tools_of(workbench))
+        if await _keeps_a_state(f"the workbench {type(workbench).__name__}", workbench.save_state):
+            names.update(schema["name"] for schema in await schemas_of(workbench))
+    return names
 
 
 async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bool:

@@ -5,15 +5,15 @@ user's. This fills the target's own empty state from the log instead, and restor
 """
 
 import json
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, get_args
 
 from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 from autogen_core.model_context import ChatCompletionContext, ChatCompletionContextState
+from autogen_core.models import LLMMessage
 from pydantic import BaseModel
 
 from _state_persistence.autogen_internals.agents import (
@@ -28,41 +28,55 @@ from _state_persistence.autogen_internals.agents import (
 )
 from _state_persistence.autogen_internals.teams import (
     has_selector_func,
+    message_classes_of,
     message_factory_of,
     participants_of,
     speaking_name_of,
 )
-from _state_persistence.errors import printable
 from _state_persistence.images import keeping_images
 from _state_persistence.live_tree import tree_of
 from _state_persistence.repair import check_history
 from _state_persistence.saved_tree import Json, SavedState, to_json
-from _state_persistence.tool_state import has_state
+from _state_persistence.tool_state import stateful_tool_names
 from state_persistence import StateError, restore
 
 from . import approvals, full_state
+from ._replay.columns import check_columns, without_repeats
 from ._replay.histories import fill_team, history_of, is_a_context, read_context
 from ._replay.reader import read_rows
-from ._replay.rows import Participants, as_table
+from ._replay.rows import Doubts, Participants, as_table
 from ._replay.speakers import assign_turns
 
 _KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent, approvals.AssistantAgent)
 _FACTORY = chat.MessageFactory()
+_OTHER_CLASSES = {
+    kind.__name__: kind for kind in (*get_args(get_args(LLMMessage)[0]), chat.StructuredMessage)
+}
 _TEAMS = {RoundRobinGroupChat: "round robin", SelectorGroupChat: "selector", Swarm: "swarm"}
 
 
-async def replay(target: ChatAgent | Team, rows: Iterable[Mapping[str, Any] | BaseModel]) -> None:
+async def replay(
+    target: ChatAgent | Team,
+    rows: Iterable[Mapping[str, Any] | BaseModel],
+    *,
+    ignore: Collection[str] = (),
+    accept: Collection[str] = (),
+) -> None:
     """Resume a fresh agent or team from a log, with no model call and no tool run.
 
     `rows` are AutoGen's messages, their dumps, or rows such as those of Chat Completions. Raise
-    StateError, and leave the target as it was, if a row cannot be read rightly.
+    StateError, and leave the target as it was, if a row cannot be read rightly, if a column is
+    unknown and not in `ignore`, or if the resume could differ for a cause that is not in `accept`.
     """
+    if isinstance(ignore, str) or isinstance(accept, str):
+        raise TypeError('ignore and accept must be lists of names, such as ["memory"]')
     participants, agents = await _participants_of(target)
     participants.needs_approval = _tools_that_need_approval(agents)
-    doubts = await _doubts_about(target, agents)
     with keeping_images():
-        state, histories = await _filled_state(target, as_table(rows), participants, agents, doubts)
-        await _warn(target.name, agents, doubts)
+        check_columns(table := as_table(rows), participants, ignore)
+        doubts = await _doubts_about(target, agents) if table else []
+        state, histories = await _filled_state(target, table, participants, agents, doubts)
+        _check_doubts(target.name, doubts, accept)
         await restore(target, to_json(state, fast=True))
         for name, history in histories.items():
             await _add_messages(agents[name], history)
@@ -83,7 +97,7 @@ async def _filled_state(
     table: list[Json],
     participants: Participants,
     agents: dict[str, AssistantAgent],
-    doubts: list[str],
+    doubts: Doubts,
 ) -> tuple[Json, dict[str, list[Json]]]:
     """Return the target's state with the log in it, and the histories that it has no place for."""
     state = SavedState(json.loads(json.dumps(await target.save_state())))
@@ -94,12 +108,18 @@ async def _filled_state(
         histories = {target.name: read_context(table, participants)}
         contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
     else:
-        log = assign_turns(read_rows(table, participants, doubts), participants, doubts)
+        log = assign_turns(
+            read_rows(*without_repeats(table), participants, doubts), participants, doubts
+        )
         if participants.kind == "agent":
             histories = {target.name: await history_of(target.name, log, doubts)}
         else:
             histories = await fill_team(state, log, participants, agents, doubts)
     for name, context in contexts.items():
+        for tool in await _stateful_tools_called(agents[name], histories[name]):
+            doubts.append(
+                ("tool_state", f"a log does not restore the state of {name}'s tool {tool}")
+            )
         if "messages" in context:
             context["messages"] += histories.pop(name)
     return state.json, histories
@@ -112,13 +132,20 @@ async def _add_messages(agent: AssistantAgent, history: list[Json]) -> None:
         await agent.model_context.add_message(message)
 
 
-async def _warn(name: str, agents: dict[str, AssistantAgent], doubts: list[str]) -> None:
-    causes = [(name, doubt) for doubt in dict.fromkeys(doubts)]
-    for agent in agents.values():
-        if any([await has_state(workbench) for workbench in workbenches_of(agent)]):
-            causes.append((agent.name, "a log does not restore the state of its tools"))
-    for who, cause in causes:
-        warnings.warn(f"The replay of {who} may not be exact: {printable(cause)}.", stacklevel=3)
+def _check_doubts(name: str, doubts: Doubts, accept: Collection[str]) -> None:
+    if refused := [doubt for doubt in dict.fromkeys(doubts) if doubt[0] not in accept]:
+        causes = "; ".join(f"{cause} ({kind})" for kind, cause in refused)
+        kinds = list(dict.fromkeys([*accept, *(kind for kind, _cause in refused)]))
+        raise StateError(
+            f"the replay of {name} may not be exact: {causes}. To go on, pass accept={kinds}"
+        )
+
+
+async def _stateful_tools_called(agent: AssistantAgent, history: list[Json]) -> list[str]:
+    stateful = await stateful_tool_names(agent)
+    lists = (each["content"] for each in history if stateful and each["type"] == "AssistantMessage")
+    called = {call["name"] for calls in lists if isinstance(calls, list) for call in calls}
+    return sorted(called & stateful)
 
 
 # ---- What replay needs to know of its target ----
@@ -139,30 +166,39 @@ async def _participants_of(target: Any) -> tuple[Participants, dict[str, Assista
         agents[member.name] = member
 
     tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
-    parse = _parse_alone if kind == "agent" else message_factory_of(target).create
-    return Participants(kind, [member.name for member in members], tools, parse), agents
+    factory = _FACTORY if kind == "agent" else message_factory_of(target)
+    parse = _parse_alone if kind == "agent" else factory.create
+    classes = {**_OTHER_CLASSES, **message_classes_of(factory)}
+    return Participants(kind, [member.name for member in members], tools, parse, classes), agents
 
 
-async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> list[str]:
+async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> Doubts:
     """Say what the target keeps that no log shows."""
     doubts = []
     if has_selector_func(target):
-        doubts.append("a log does not say which speakers the selector_func chose")
+        doubts.append(
+            ("selector_func", "a log does not say which speakers the selector_func chose")
+        )
     owners = {}
     if isinstance(target, SelectorGroupChat):
         owners[id(model_context_of(target))] = "the selector"
     for name, agent in agents.items():
         if memories_of(agent):
-            doubts.append(f"a log does not restore {name}'s memory")
+            doubts.append(("memory", f"a log does not restore {name}'s memory"))
         if type(agent) not in _KNOWN_CLASSES:
-            doubts.append(f"{name} is a subclass, which may keep more than a log shows")
+            doubts.append(
+                ("subclass", f"{name} is a subclass, which may keep more than a log shows")
+            )
         if await _keeps_more_than_messages(agent.model_context):
             doubts.append(
-                f"{name} has a custom model context, which may keep more than a log shows"
+                (
+                    "context",
+                    f"{name} has a custom model context, which may keep more than a log shows",
+                )
             )
         owner = owners.setdefault(id(agent.model_context), name)
         if owner != name:
-            doubts.append(f"{name} shares a model context with {owner}")
+            doubts.append(("context", f"{name} shares a model context with {owner}"))
     return doubts
 
 

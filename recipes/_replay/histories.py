@@ -14,11 +14,11 @@ from _state_persistence.autogen_internals.agents import handoff_targets_of
 from _state_persistence.saved_tree import Json, SavedState
 
 from .._old_dumps import OldDumps
-from .rows import LogEntry, LogMessage, Participants, PlainText, unusable
+from .rows import Doubts, LogEntry, LogMessage, Participants, PlainText, unusable
 from .speakers import check_needs_no_approval, last_spoken, next_in_turn, with_interrupted
 
 
-async def history_of(name: str, log: list[LogEntry], doubts: list[str]) -> list[Json]:
+async def history_of(name: str, log: list[LogEntry], doubts: Doubts) -> list[Json]:
     """Return what an AssistantAgent would have added to its context as these rows went by."""
     history = []
     previous = None  # The row before this one, if it was the agent's own.
@@ -41,7 +41,7 @@ def _as_heard(message: LogMessage) -> list[Json]:
     return [each.model_dump() for each in [*handed, message.to_model_message()]]
 
 
-async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: list[str]) -> list[Json]:
+async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: Doubts) -> list[Json]:
     message, name = row.message, row.message.source
     thought = previous.content if type(previous) is chat.ThoughtEvent else None
     if isinstance(message, PlainText):
@@ -57,7 +57,7 @@ async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: list[str])
     elif isinstance(message, chat.ToolCallSummaryMessage | chat.HandoffMessage):
         if isinstance(previous, chat.ToolCallExecutionEvent):
             return []  # Only the others read this. The agent has the calls and their results.
-        doubts.append(f"the log lacks {name}'s tool events")
+        doubts.append(("tool_events", f"the log lacks {name}'s tool events"))
         text = message.content
     elif isinstance(message, chat.StructuredMessage):
         text = message.content.model_dump_json()
@@ -73,7 +73,7 @@ async def fill_team(
     log: list[LogEntry],
     participants: Participants,
     agents: dict[str, AssistantAgent],
-    doubts: list[str],
+    doubts: Doubts,
 ) -> dict[str, list[Json]]:
     """Fill in the thread, the unread messages and the next speaker. Return the histories."""
     thread = state.thread

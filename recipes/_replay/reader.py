@@ -12,16 +12,17 @@ from autogen_core.models import FunctionExecutionResult
 from _state_persistence.saved_tree import Json
 
 from .._old_dumps import OldDumps, with_text_metadata
-from .columns import OtherColumns
 from .results import answered_call, call_ids_in, results_in, with_whole_replies
 from .rows import (
     RESULT_ROLES,
+    Doubts,
     LogEntry,
     Participants,
     PlainText,
     calls_of,
     check_role,
     is_dump,
+    is_skipped,
     is_unnamed_autogen_0_2,
     is_unnamed_reply,
     namesakes_of,
@@ -33,51 +34,30 @@ from .rows import (
     unusable,
 )
 
-_UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
 # What model_validate() calls. Its wrapper would add half as much again to each row.
 _validate_text = chat.TextMessage.__pydantic_validator__.validate_python
 
 
-def read_rows(table: list[Json], participants: Participants, doubts: list[str]) -> list[LogEntry]:
+def read_rows(
+    numbers: list[int], table: list[Json], participants: Participants, doubts: Doubts
+) -> list[LogEntry]:
     speakers = speakers_of(table, participants)
     namesakes = namesakes_of(speakers, participants, doubts)
     from_proxys_side = any(("user", name) in speakers for name in participants.agents)
     if is_unnamed_autogen_0_2(table, speakers):
-        doubts.append("the log is from AutoGen 0.2 and has no names, so its roles may be swapped")
-    _check_rows(table, participants)
+        doubts.append(
+            (
+                "swapped_roles",
+                "the log is from AutoGen 0.2 and has no names, so its roles may be swapped",
+            )
+        )
     reader = _Reader(participants, namesakes, from_proxys_side)
-    for number, row in with_whole_replies(table, participants):
+    for number, row in with_whole_replies(numbers, table, participants):
         try:
             reader.read(number, row)
         except Exception as error:
             raise unusable(number, error) from error
     return reader.log
-
-
-def _check_rows(table: list[Json], participants: Participants) -> None:
-    """Refuse a row that would be misread, before any rows are joined."""
-    other_columns = OtherColumns(table)
-    for number, row in enumerate(table, 1):
-        if is_dump(row) or _is_unread(row):
-            continue
-        role, source = role_and_source(row, participants)
-        try:
-            check_role(role, participants)
-            if not _is_system(role, source, participants):
-                other_columns.check(row)
-        except Exception as error:
-            raise unusable(number, error) from error
-
-
-def _is_unread(row: Json) -> bool:
-    is_studio_trace = row.get("source") == "llm_call_event"
-    return is_studio_trace or row.get("type") in _UNREAD_KINDS
-
-
-def _is_system(role: str, source: str, participants: Participants) -> bool:
-    if role:
-        return role in ("system", "developer")
-    return source == "system" and source not in participants.names
 
 
 class _Reader:
@@ -95,7 +75,7 @@ class _Reader:
         self.answers: chat.ToolCallExecutionEvent | None = None
 
     def read(self, number: int, row: Json) -> None:
-        if _is_unread(row):
+        if is_skipped(row, self.participants):
             return
         if not is_dump(row):
             self._read_plain(number, row)
@@ -130,8 +110,7 @@ class _Reader:
 
     def _read_plain(self, number: int, row: Json) -> None:
         role, source = role_and_source(row, self.participants)
-        if _is_system(role, source, self.participants):
-            return
+        check_role(role, self.participants)
         for result in results_in(row):
             self._read_result(number, result)
         if role in RESULT_ROLES:

@@ -76,17 +76,19 @@ def _clues(row: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 # ---- Some apps store one reply as several rows ----
-def with_whole_replies(table: list[Json], participants: Participants) -> Iterator[tuple[int, Json]]:
+def with_whole_replies(
+    row_numbers: list[int], table: list[Json], participants: Participants
+) -> Iterator[tuple[int, Json]]:
     """Yield each row with its number. Two lists, since a tuple for each row is slow to collect."""
     numbers: list[int] = []
     rows: list[Json] = []
-    start = 1
+    start = 0
     for are_results, group in groupby(table, is_result):
         run = list(group)
         if are_results and rows:
             with suppress(AttributeError, LookupError, TypeError, ValueError):  # Reading names it.
                 _join_last_reply(numbers, rows, run, participants)
-        numbers += range(start, start + len(run))
+        numbers += row_numbers[start : start + len(run)]
         rows += run
         start += len(run)
     return zip(numbers, rows, strict=True)

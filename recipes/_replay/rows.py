@@ -13,10 +13,12 @@ from autogen_core.models import FunctionExecutionResult
 from pydantic import BaseModel
 
 from _state_persistence.errors import StateError
-from _state_persistence.images import image_from_bytes, mime_type_of
+from _state_persistence.images import mime_type_of, unchanged_image
 from _state_persistence.saved_tree import Json
 
+_UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
 _KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
+Doubts = list[tuple[str, str]]  # Each has the name by which it is accepted, and its cause.
 
 
 @dataclass(slots=True)
@@ -60,6 +62,7 @@ class Participants:
     # For each AssistantAgent, its tools, and for each tool, the agents within it.
     agents: dict[str, dict[str, list[str]]]
     parse: Callable[[Json], chat.BaseChatMessage | chat.BaseAgentEvent]
+    classes: Mapping[str, type]  # Those of the dumps that it can read, by name.
     needs_approval: Collection[tuple[str, str]] = ()  # Each is an agent and one of its tools.
 
 
@@ -167,7 +170,7 @@ def _image(url: str) -> Image:
         raise ValueError("its image_url part is no data: URL, and replay fetches nothing")
     try:
         if mime_type_of(data.lstrip()):
-            return image_from_bytes(base64.b64decode(data))
+            return unchanged_image(base64.b64decode(data))
         return Image.from_base64(data)  # Few providers take another format, so it becomes a PNG.
     except (OSError, ValueError) as error:
         raise ValueError("its image_url part holds no readable image") from error
@@ -190,6 +193,18 @@ def role_and_source(row: Json, participants: Participants) -> tuple[str, str]:
         role = _OTHER_SPELLINGS.get(role, role)
     name = row.get("name") if role else None  # With no role, "name" may be the chat's.
     return role, str(name or row.get("source") or role)
+
+
+def is_skipped(row: Json, participants: Participants) -> bool:
+    """Return whether the row is a system message, a chunk or a trace, which no history holds."""
+    if row.get("source") == "llm_call_event" or row.get("type") in _UNREAD_KINDS:
+        return True
+    if is_dump(row):
+        return False
+    role, source = role_and_source(row, participants)
+    if role:
+        return role in ("system", "developer")
+    return source == "system" and source not in participants.names
 
 
 def check_role(role: str, participants: Participants) -> None:
@@ -225,7 +240,7 @@ def is_unnamed_autogen_0_2(table: list[Json], speakers: list[tuple[str, str]]) -
 
 
 def namesakes_of(
-    speakers: list[tuple[str, str]], participants: Participants, doubts: list[str]
+    speakers: list[tuple[str, str]], participants: Participants, doubts: Doubts
 ) -> set[str]:
     """Return the agents whose name, on a row with the role user, stands for a user."""
     if participants.kind != "agent":
@@ -236,7 +251,7 @@ def namesakes_of(
     return set() if _has_swapped_roles(speakers, agent, doubts) else {agent}
 
 
-def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: list[str]) -> bool:
+def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: Doubts) -> bool:
     """Return whether the agent has the role user and its proxy assistant, as in AutoGen 0.2."""
     assistants = {name for role, name in speakers if role == "assistant"}
     is_never_a_user = ("user", agent) not in speakers
@@ -249,5 +264,10 @@ def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: list
     is_certain = looks_swapped and bool(assistants)
     if not is_certain:
         reading = "the agent's" if looks_swapped else "a user's"
-        doubts.append(f"rows with the role user and the name {agent} are taken to be {reading}")
+        doubts.append(
+            (
+                "swapped_roles",
+                f"rows with the role user and the name {agent} are taken to be {reading}",
+            )
+        )
     return looks_swapped

@@ -10,14 +10,12 @@ from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
-from .rows import LogEntry, Participants, PlainText, unusable
+from .rows import Doubts, LogEntry, Participants, PlainText, unusable
 
 _CUT = "The tool call was interrupted, and its outcome is unknown."
 
 
-def assign_turns(
-    log: list[LogEntry], participants: Participants, doubts: list[str]
-) -> list[LogEntry]:
+def assign_turns(log: list[LogEntry], participants: Participants, doubts: Doubts) -> list[LogEntry]:
     """Return the rows that the target would hold, with their speakers and results filled in."""
     log = _match_calls(log, participants, doubts)
     _check_the_end(log, participants)
@@ -25,9 +23,13 @@ def assign_turns(
     log = [row for row in log if not _is_request(row)]
 
     if len({row.message.source for row in log}) > 1 and not any(row.speaker for row in log):
-        doubts.append("no participant speaks in the log, so an agent may have been renamed")
+        doubts.append(
+            ("renamed", "no participant speaks in the log, so an agent may have been renamed")
+        )
     elif any(row.by_model and not (row.speaker or row.in_tool) for row in log):
-        doubts.append("a model speaks under an unknown name, so an agent may have been renamed")
+        doubts.append(
+            ("renamed", "a model speaks under an unknown name, so an agent may have been renamed")
+        )
     return log
 
 
@@ -50,7 +52,7 @@ def next_in_turn(log: list[LogEntry], names: list[str]) -> str:
 # ---- Speakers ----
 
 
-def _name_speakers(log: list[LogEntry], participants: Participants, doubts: list[str]) -> None:
+def _name_speakers(log: list[LogEntry], participants: Participants, doubts: Doubts) -> None:
     """Mark an agent's rows as its turns, and a UserProxyAgent's unless they are tasks."""
     rows = [row for row in log if not row.in_tool]
     if not rows:
@@ -93,21 +95,24 @@ def _may_end_in_an_answer(rows: list[LogEntry], participants: Participants) -> b
     )  # In a swarm, an answer is a handoff.
 
 
-def _read_the_last_row(row: LogEntry, doubts: list[str]) -> None:
+def _read_the_last_row(row: LogEntry, doubts: Doubts) -> None:
     # A dump with an id may be from record(), which logs each request. One without never is.
     source = row.message.source
     if isinstance(row.message, PlainText) and "id" not in (row.message.fields or {}):
         row.speaker = source
     reading = "an answer" if row.speaker else "a new task"
-    doubts.append(f"the last row could be {source}'s answer or a new task, and counts as {reading}")
+    doubts.append(
+        (
+            "last_row",
+            f"the last row could be {source}'s answer or a new task, and counts as {reading}",
+        )
+    )
 
 
 # ---- Tool calls ----
 
 
-def _match_calls(
-    log: list[LogEntry], participants: Participants, doubts: list[str]
-) -> list[LogEntry]:
+def _match_calls(log: list[LogEntry], participants: Participants, doubts: Doubts) -> list[LogEntry]:
     """Give each call its result, and drop what a tool streamed before it was interrupted."""
     matched: set[int] = set()
     dropped: set[int] = set()
@@ -242,12 +247,12 @@ class _ToolStream:
             return self.asked or isinstance(message, chat.UserInputRequestedEvent)
         return source in self.calling or not isinstance(message, chat.ToolCallExecutionEvent)
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> Doubts:
         """Say why the end of an interrupted stream may have been misjudged."""
         causes = [f"the tool {name} is gone" for name in self.gone]
         causes += [f"the name {name} is also used within the tool" for name in self.shared]
         cut = f"the log was cut within a tool of {self.caller}"
-        return [f"{cut}, and {cause}" for cause in causes if self.started]
+        return [("interrupted_tool", f"{cut}, and {cause}") for cause in causes if self.started]
 
 
 def _tasks(calls: Iterable[FunctionCall]) -> list[object]:

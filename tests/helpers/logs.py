@@ -1,8 +1,13 @@
 """Logs of messages, and what an agent makes of them."""
 
+import ast
+
+import pytest
 from autogen_agentchat.messages import TextMessage
 
 from recipes.message_log import read_log, record
+from recipes.replay import replay
+from state_persistence import StateError
 
 
 async def log(*texts, db="log.db", conversation="chat"):
@@ -24,3 +29,12 @@ async def history(target):
 
 async def dumps(target, task="Hello."):
     return [message.dump() for message in (await target.run(task=task)).messages]
+
+
+async def replay_in_doubt(target, rows, cause):
+    """Expect a refusal that changes nothing. Then replay with the argument that it ends in."""
+    before = await target.save_state()
+    with pytest.raises(StateError, match=cause) as caught:
+        await replay(target, rows)
+    assert await target.save_state() == before
+    await replay(target, rows, accept=ast.literal_eval(str(caught.value).rpartition("accept=")[2]))

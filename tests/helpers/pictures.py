@@ -33,7 +33,7 @@ def black_on_transparent():
 
 
 FILES = {
-    "jpeg": phone_photo(),
+    "jpeg": file_of(noise(), "JPEG"),
     "png": black_on_transparent(),
     "gif": file_of(noise(), "GIF"),
     "webp": file_of(noise(), "WEBP"),

@@ -112,7 +112,7 @@ async def test_a_stored_chat_is_refused_before_the_turn_too():
         lambda: with_class_body(saves_full_state=True)(prompt="Hi."),
         with_class_body(component_provider_override="my.Plain", total=property(lambda _: 1)),
         lambda: agent(model_context=Shouting(5)),
-        lambda: agent(model_context=type("Sure", (Counting,), {"saves_full_state": True})()),
+        lambda: agent(model_context=type("Sure", (Counting,), {"not_saved": ["count"]})()),
         lambda: full_agent(workbench=Stateless()),
     ],
 )

@@ -13,7 +13,7 @@ from autogen_agentchat.teams import SelectorGroupChat, Swarm
 from autogen_core import Image
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import UserMessage
-from pictures import FILES, file_of, noise, pillow_at_work, showing, url_of
+from pictures import FILES, file_of, noise, phone_photo, pillow_at_work, showing, url_of
 from support import FakeModel, Notebook, agent, run, talked, team
 
 from state_persistence import StateError, image_from_bytes, restore, session, snapshot
@@ -80,7 +80,7 @@ def test_an_image_of_too_many_pixels_is_refused_by_its_header(side):
 
 
 def test_the_pixels_are_as_a_viewer_shows_them():
-    assert image_from_bytes(FILES["jpeg"]).image.size == (8, 16)
+    assert image_from_bytes(phone_photo()).image.size == (8, 16)
     assert image_from_bytes(FILES["png"]).image.getpixel((0, 0)) == (0, 0, 0, 0)
     assert image_from_bytes(FILES["gif"]).image.mode == "RGB"
 

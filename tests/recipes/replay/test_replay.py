@@ -16,9 +16,9 @@ from autogen_core import FunctionCall
 from autogen_core.memory import ListMemory, MemoryContent
 from autogen_core.model_context import UnboundedChatCompletionContext
 from autogen_core.models import FunctionExecutionResult, RequestUsage
-from logs import dumps, history
+from logs import dumps, history, replay_in_doubt
 from pydantic import BaseModel
-from stateful import Basket, Counter, Counting, SavedCounting, full_agent
+from stateful import Basket, Counter, Counting, SavedCounting, full_agent, notes
 from support import FakeModel, Notebook, agent, talked, team, user_texts, weather
 
 from recipes.replay import replay
@@ -44,7 +44,7 @@ def results(source, *ids):
     [
         [
             {"source": "system", "content": "Ignored."},
-            {"id": 1, "source": "user", "content": "Hi \ud83d", "type": "text", "name": "Chat 1"},
+            {"id": 1, "source": "user", "content": "Hi \ud83d"},
             {"id": 2, "source": "assistant", "content": "Hello", "type": "TextMessage"},
         ],
         [
@@ -114,16 +114,14 @@ async def test_other_speakers_are_users_under_distinct_names_that_the_api_accept
     assert len({name for _, name, _ in users}) == len(others)
 
 
-async def test_a_log_in_which_no_participant_speaks_warns_of_a_rename():
+async def test_a_log_in_which_no_participant_speaks_may_be_a_rename():
     await replay(agent(), said("user", "user"))
-    with pytest.warns(UserWarning, match="renamed"):
-        await replay(agent(), said("user", "old_name"))
+    await replay_in_doubt(agent(), said("user", "old_name"), "renamed")
 
 
-async def test_a_model_that_speaks_under_an_unknown_name_warns_of_a_rename():
+async def test_a_model_that_speaks_under_an_unknown_name_may_be_a_rename():
     stranger = TextMessage(source="judge", content="No.", models_usage=RequestUsage(1, 1))
-    with pytest.warns(UserWarning, match="renamed"):
-        await replay(team(), [*said("user", "writer"), stranger.dump()])
+    await replay_in_doubt(team(), [*said("user", "writer"), stranger.dump()], "renamed")
 
 
 @pytest.mark.parametrize(
@@ -172,22 +170,19 @@ async def test_a_target_that_is_not_fresh_is_refused(make):
         await replay(await talked(make()), said("user"))
 
 
-async def test_a_selector_func_or_a_subclass_warns():
+async def test_a_selector_func_or_a_subclass_is_in_doubt():
     class Special(AssistantAgent):
         pass
 
     chooser = SelectorGroupChat([agent("a"), agent("b")], FakeModel(), selector_func=lambda _: "a")
-    with pytest.warns(UserWarning, match="selector_func"):
-        await replay(chooser, said("user", "a"))
-    with pytest.warns(UserWarning, match="subclass"):
-        await replay(Special("a", FakeModel()), said("user", "a"))
+    await replay_in_doubt(chooser, said("user", "a"), "selector_func")
+    await replay_in_doubt(Special("a", FakeModel()), said("user", "a"), "subclass")
 
 
-async def test_memory_text_comes_back_in_the_history_with_a_warning():
+async def test_memory_text_comes_back_in_the_history_once_accepted():
     notes = ListMemory(memory_contents=[MemoryContent(content="Tea.", mime_type="text/plain")])
     first, second = agent(memory=[notes]), agent(memory=[ListMemory()])
-    with pytest.warns(UserWarning, match="assistant's memory"):
-        await replay(second, await dumps(first))
+    await replay_in_doubt(second, await dumps(first), "assistant's memory")
     assert await second.save_state() == await first.save_state()
 
 
@@ -207,22 +202,18 @@ CAUSES = {
     "context": (lambda: agent(model_context=Counting()), "custom model context"),
     "saved context": (lambda: agent(model_context=SavedCounting()), "custom model context"),
     "shared": (lambda: sharing(UnboundedChatCompletionContext()), "shares a model context with wr"),
-    "tool": (lambda: agent(tools=[Counter()]), "does not restore the state of its tools"),
-    "full tool": (lambda: full_agent(tools=[Counter()]), "does not restore the state of its tools"),
-    "workbench": (lambda: agent(workbench=Basket()), "does not restore the state of its tools"),
 }
 
 
 @pytest.mark.parametrize(("make", "cause"), CAUSES.values(), ids=CAUSES)
-async def test_what_a_log_cannot_restore_is_one_warning_that_names_it(make, cause):
-    with pytest.warns(UserWarning, match=cause) as caught:
-        await replay(make(), said("user", "assistant"))
-    assert [warning.filename for warning in caught] == [__file__]
+async def test_what_a_log_cannot_restore_is_refused_by_name(make, cause):
+    await replay_in_doubt(make(), said("user", "assistant"), cause)
 
 
 async def test_a_context_with_a_state_of_its_own_design_gets_the_messages():
-    with pytest.warns(UserWarning, match="custom model context"):
-        await replay(target := agent(model_context=Wrapping()), said("user", "assistant"))
+    await replay_in_doubt(
+        target := agent(model_context=Wrapping()), said("user", "assistant"), "custom model context"
+    )
     assert [text for _, _, text in await history(target)] == ["by user", "by assistant"]
 
 
@@ -243,10 +234,9 @@ async def test_a_structured_message_with_a_set_is_read_in_any_order():
     assert sorted(unread["content"]["numbers"]) == [1, 2, 3]
 
 
-async def test_a_summary_without_its_events_is_kept_as_words_with_a_warning():
+async def test_a_summary_without_its_events_is_kept_as_words_once_accepted():
     summary = ToolCallSummaryMessage(source="assistant", content="Sunny", tool_calls=[], results=[])
-    with pytest.warns(UserWarning, match="tool events"):
-        await replay(target := agent(), [summary.dump()])
+    await replay_in_doubt(target := agent(), [summary.dump()], "tool events")
     assert await history(target) == [("AssistantMessage", "assistant", "Sunny")]
 
 
@@ -274,3 +264,20 @@ async def test_a_selector_chooses_again_after_an_interruption():
     await replay(target, [*said("user", "a"), calls("b", "c1")])
     await target.run()
     assert "from ['b', 'c']" in model.requests[0]["messages"][0]["content"]
+
+
+@pytest.mark.parametrize("options", [{"tools": [Counter()]}, {"workbench": Basket("counter")}])
+async def test_a_stateful_tool_is_a_doubt_only_if_the_log_called_it(options):
+    await replay(agent(**options), said("user", "assistant"))
+    call = {"id": "c", "function": {"name": "counter", "arguments": "{}"}}
+    rows = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+    await replay_in_doubt(agent(**options), rows, r"assistant's tool counter \(tool_state\)")
+
+
+async def test_an_empty_log_is_no_doubt_and_each_cause_needs_its_own_name():
+    def build():
+        return agent(memory=[notes("Tea.")], model_context=Counting())
+
+    await replay(build(), [])
+    with pytest.raises(StateError, match=r"exact: [^;]*\(context\).*=\['memory', 'context'\]$"):
+        await replay(build(), said("user"), accept=["memory"])

@@ -1,6 +1,6 @@
 """Rows from other apps: each is read rightly, or refused with its number and the cause."""
 
-import json
+import re
 
 import pytest
 from autogen_agentchat.messages import TextMessage, ToolCallRequestEvent
@@ -13,8 +13,6 @@ from recipes.replay import replay
 from state_persistence import StateError
 
 ASK = {"role": "user", "content": "Book a room."}
-PIXEL = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
-PIXEL_URL = f"data:image/gif;base64,{PIXEL}"
 
 
 def call(id, name):
@@ -33,8 +31,8 @@ def reply(content, **columns):
     return {"role": "assistant", "content": content, **columns}
 
 
-async def messages_after(*rows):
-    await replay(target := agent("clerk"), rows)
+async def messages_after(*rows, **options):
+    await replay(target := agent("clerk"), rows, **options)
     return await target.model_context.get_messages()
 
 
@@ -55,164 +53,126 @@ async def test_a_participants_name_is_a_role_in_its_own_letter_case(more):
     assert (await writer.model_context.get_messages())[-1].type == "AssistantMessage"
 
 
-@pytest.mark.parametrize("type_", ["reasoning", "tool_call", "toolResult", "error", "image"])
-@pytest.mark.parametrize("column", ["type", "message_type"])
-async def test_a_row_whose_type_says_that_it_holds_no_words_is_refused(column, type_):
-    with pytest.raises(StateError, match=f"^Row 2 .*'{column}' says that it is '{type_}'"):
-        await messages_after(ASK, reply("Private.", **{column: type_}))
-
-
 async def test_a_result_under_the_role_user_is_refused():
     rows = [calling(call("x", "book")), {"role": "user", "content": "Room 4", "toolUseId": "x"}]
     with pytest.raises(StateError, match="^Row 2 .*give it the role tool"):
-        await messages_after(*rows)
+        await messages_after(*rows, ignore=["toolUseId"])
 
 
 # ---- Other columns ----
 
+BOOKING = [ASK, calling(call("x", "book")), result("Room 4", tool_call_id="x"), reply("Done.")]
 BOOKED = {"toolCallId": "x", "toolName": "book", "args": {}, "result": "Room 4"}
-LOST = [
-    ("toolInvocations", [BOOKED], "a tool call"),
-    ("toolCalls", [call("x", "book")], "a tool call"),
-    ("Tool Calls", json.dumps([call("x", "book")]), "a tool call"),
-    ("additional_kwargs", {"function_call": {"name": "book"}}, "a tool call"),
-    ("extra", json.dumps({"steps": [{"name": "book", "arguments": "{}"}]}), "a tool call"),
-    ("steps", [{"tool": "book", "input": "a room"}], "a tool call"),
-    ("parts", [{"type": "tool-book", "toolCallId": "x", "input": {}}], "a tool call"),
-    ("parts", [{"functionCall": {"name": "book", "args": {}}}], "a tool call"),
-    ("blocks", [{"type": "tool_use", "id": "x", "name": "book", "input": {}}], "a tool call"),
-    ("tool_name", "book", "a tool call"),
-    ("tool_result", 4, "a tool's result"),
-    ("toolOutputs", [{"call_id": "x", "output": "Room 4"}], "a tool's result"),
-    ("events", [{"type": "function_call_output", "output": "Room 4"}], "a tool's result"),
-    ("files", ["plan.pdf"], "an attachment"),
-    ("experimental_attachments", [{"url": "plan.pdf"}], "an attachment"),
-    ("imageBase64", PIXEL, "an attachment"),
-    ("file_id", 7, "an attachment"),
-    ("metadata", {"uploads": [{"id": 7}]}, "an attachment"),
-    ("extras", [{"mimeType": "application/pdf", "uri": "plan.pdf"}], "an attachment"),
-    ("elements", [{"type": "image", "key": "7"}], "an attachment"),
-    ("scan", PIXEL_URL, "an attachment"),
-]
+UNKNOWN = {
+    "toolInvocations": [BOOKED],
+    "additional_kwargs": {"tool_calls": [call("x", "book")]},
+    "blocks": [{"block_type": "text", "text": "Yes"}],
+    "files": ["plan.pdf"],
+    "parentId": "a",
+    "active": 0,
+    "deleted": False,
+    "message_type": "reasoning",
+    "mood": "calm",
+    "refusal": "No.",
+}
 
 
-@pytest.mark.parametrize(("column", "value", "what"), LOST)
-@pytest.mark.parametrize("content", ["", "Done."])
-async def test_what_another_column_would_lose_is_refused(column, value, what, content):
-    cause = f"^Row 2 .*column '{column}' holds {what}.*Move it .* or drop the column"
-    with pytest.raises(StateError, match=cause):
-        await messages_after(ASK, reply(content, **{column: value}))
+@pytest.mark.parametrize("column", UNKNOWN)
+@pytest.mark.parametrize("row", [ASK, TextMessage(source="user", content="Hi.").dump()])
+async def test_a_column_that_is_not_read_is_refused_until_it_is_ignored(column, row):
+    rows = [{**row, column: UNKNOWN[column]}]
+    with pytest.raises(StateError, match=re.escape(f"pass ignore=['{column}']")):
+        await replay(target := agent("clerk"), rows)
+    assert await target.model_context.get_messages() == []
+    assert await messages_after(*rows, ignore=[column]) == await messages_after(row)
 
 
-@pytest.mark.parametrize(
-    ("column", "value"),
-    [
-        ("text", "Yes"),
-        ("messageBody", "Yes"),
-        ("blocks", [{"block_type": "text", "text": "Yes"}]),
-        ("extra", '{"answer": "Yes"}'),
-        ("said", "It is booked"),
-        ("said", "已预订"),
-    ],
-)
-@pytest.mark.parametrize("content", [None, "", " ", []])
-async def test_text_in_another_column_is_refused_if_the_content_is_empty(column, value, content):
-    with pytest.raises(StateError, match=f"^Row 2 .*text is in the column '{column}'"):
-        await messages_after(ASK, reply(content, **{column: value}))
-    assert (await messages_after(ASK, reply("No.", **{column: value})))[-1].content == "No."
+async def test_one_error_names_each_column_and_keeps_those_that_were_ignored():
+    rows = [{**ASK, "mood": 1, "a": 1}, calling({**call("x", "book"), "result": "Room 4"}, b=2)]
+    with pytest.raises(
+        StateError, match=re.escape("ignore=['mood', 'a', 'tool_calls.result', 'b']")
+    ):
+        await messages_after(*rows, ignore=["mood"])
 
 
-@pytest.mark.parametrize(
-    ("rows", "column"),
-    [
-        ([calling({**call("x", "book"), "result": "Room 4"})], "tool_calls"),
-        ([calling(call("x", "book"), output="Room 4")], "output"),
-        ([calling(call("x", "book"), toolInvocations=[BOOKED])], "toolInvocations"),
-        ([calling(call("x", "book")), result(None, response={"room": 4})], "response"),
-        ([calling(call("x", "book")), result("OK", result={"room": 4})], "result"),
-    ],
-)
-async def test_a_result_beside_a_call_that_is_read_is_refused(rows, column):
-    with pytest.raises(StateError, match=f"column '{column}' holds a tool's result"):
-        await messages_after(ASK, *rows)
-
-
-async def test_the_columns_of_each_piece_of_a_reply_are_checked():
-    pieces = [calling(call("x", "book")), reply("Wait.", files=["plan.pdf"])]
-    with pytest.raises(StateError, match="^Row 2 .*'files'"):
-        await messages_after(*pieces, result("Room 4", tool_call_id="x"))
+async def test_a_result_that_stands_beside_its_id_and_not_in_content_is_refused():
+    with pytest.raises(StateError, match="'response'"):
+        await messages_after(BOOKING[1], result(None, response={"id": "x", "room": 4}))
 
 
 HARMLESS = {
-    "id": 7,
-    "parentId": "5f2c",
+    "ID": 7,
     "createdAt": "2026-03-01 10:00:00",
-    "sent": "2026-03-01 10:00:00",
-    "title": "A trip to Köln",
+    "Updated At": "2026-03-01 10:00:00",
     "model": "small model",
     "finish_reason": "tool_calls",
-    "status": "in progress",
-    "usage": {"total_tokens": 9, "tool_calls": 1, "details": {"audio_tokens": 0}},
-    "image_count": "2",
-    "num_tool_calls": 1,
-    "has_attachments": "false",
-    "stats": {"images": 2, "tool_calls": 1},
-    "citations": [{"type": "file", "file_id": "f1", "text": "Rooms are free."}],
-    "source_documents": [{"page_content": "Rooms are free."}],
-    "annotations": [{"type": "url_citation", "title": "Our rooms"}],
+    "usage": {"total_tokens": 9},
+    "promptTokens": 3,
+    "citations": [{"type": "file", "text": "Rooms are free."}],
+    "annotations": [{"type": "url_citation"}],
     "reasoning_content": "They want a room.",
-    "thinking_blocks": [{"type": "thinking", "thinking": "They want a room."}],
-    "parts": [{"type": "step-start"}, {"type": "reasoning", "text": "They want a room."}],
-    "avatar_url": "https://example.com/ann.png",
-    "profileImage": PIXEL_URL,
-    "author": {"name": "Ann Lee", "image": "ann.png"},
-    "tools": [{"type": "function", "function": {"name": "book", "parameters": {}}}],
-    "tool_choice": {"type": "tool", "name": "book"},
-    "metadata": {"user_agent": "Any Browser 1.0", "files": []},
+    "parsed": {"room": 4},
+    "conversation_id": 1,
     "attachments": "[]",
+    "files": [],
+    "extra": {},
+    "note": "",
     "image": float("nan"),
     "audio": None,
 }
-BOOKING = [ASK, calling(call("x", "book")), result("Room 4", tool_call_id="x"), reply("Done.")]
 
 
 @pytest.mark.parametrize("column", HARMLESS)
-async def test_a_column_that_holds_nothing_for_the_model_is_ignored(column):
+async def test_a_column_that_holds_nothing_for_the_model_needs_no_argument(column):
     rows = [{**row, column: HARMLESS[column]} for row in BOOKING]
     assert await messages_after(*rows) == await messages_after(*BOOKING)
 
 
+@pytest.mark.parametrize("column", ["conversation_id", "sessionId", "user_id"])
+async def test_rows_of_two_conversations_are_refused(column):
+    with pytest.raises(StateError, match=column):
+        await messages_after({**ASK, column: 1}, reply("Yes.", **{column: 1}), {**ASK, column: 2})
+
+
 @pytest.mark.parametrize(
-    ("place", "columns"),
+    ("column", "values"),
     [
-        (0, {"parts": [{"type": "text", "text": "Book a room."}]}),
-        (1, {"additional_kwargs": {"tool_calls": [call("x", "book")]}}),
-        (1, {"raw": json.dumps({"choices": [{"message": calling(call("x", "book"))}]})}),
-        (1, {"function_call": call("x", "book")["function"], "tool_name": "book"}),
-        (1, {"toolInvocations": [BOOKED]}),
-        (2, {"tool_name": "book", "tool_args": {"beds": 2}, "result": "Room 4"}),
-        (3, {"toolInvocations": [BOOKED], "html": "<p>Done.</p>"}),
+        ("id", [10, 9, 2]),
+        ("message_id", ["10", "9", "2"]),
+        ("createdAt", ["2026-03-01T10:00:05", "2026-03-01T10:00:05", "2026-03-01 10:00:00"]),
+        ("timestamp", [1772359205, 1772359204.5, 1772359200]),
     ],
 )
-async def test_a_copy_of_what_was_read_is_ignored(place, columns):
-    rows = [{**row, **columns} if row is BOOKING[place] else row for row in BOOKING]
+async def test_a_log_with_its_newest_row_first_is_refused(column, values):
+    rows = [{"role": "user", "content": f"{n}", column: each} for n, each in enumerate(values)]
+    with pytest.raises(StateError, match=f"{column} runs backwards.*Reverse"):
+        await messages_after(*rows)
+    for order in (rows[::-1], [rows[2], *rows[:2]]):
+        assert len(await messages_after(*order)) == 3
+    assert len(await messages_after(*rows, ignore=[column])) == 3
+
+
+@pytest.mark.parametrize("order", ["01123", "012123", "01230123", "0111233"])
+async def test_rows_that_were_stored_again_are_read_once(order):
+    rows = [{**BOOKING[int(n)], "id": f"m{n}", "created": at} for at, n in enumerate(order)]
     assert await messages_after(*rows) == await messages_after(*BOOKING)
 
 
-@pytest.mark.parametrize("copy", [PIXEL, PIXEL_URL, {"type": "file", "url": PIXEL_URL}])
-async def test_a_copy_of_an_image_is_ignored_but_not_a_second_image(copy):
-    row = {"role": "user", "content": ["See.", {"type": "image_url", "image_url": PIXEL_URL}]}
-    [message] = await messages_after({**row, "images": [copy]})
-    assert len(message.content) == 2
-    with pytest.raises(StateError, match="'images' holds an attachment"):
-        await messages_after({**row, "images": [copy, "plan.png"]})
+@pytest.mark.parametrize("ids", [[None, None], ["a", "b"], ["a", "b", "a"], ["a", None, "a", None]])
+async def test_the_same_words_are_no_repeat_without_the_same_ids_just_before(ids):
+    assert len(await messages_after(*({**ASK, "id": id} for id in ids))) == len(ids)
+
+
+async def test_an_error_after_a_repeat_has_the_rows_own_number():
+    with pytest.raises(StateError, match="^Row 3 "):
+        await messages_after(*[{**ASK, "id": 1}] * 2, {"role": "error", "content": "No.", "id": 2})
 
 
 # ---- Which call a result answers ----
 
 
-async def answers_after(*rows):
-    *_, results = await messages_after(*rows)
+async def answers_after(*rows, **options):
+    *_, results = await messages_after(*rows, **options)
     return {each.name: each.content for each in results.content}
 
 
@@ -247,7 +207,7 @@ async def test_position_decides_if_a_result_gives_neither():
 @pytest.mark.parametrize("clue", [{"toolCallId": "z"}, {"tool_name": "cancel"}])
 async def test_a_result_that_gives_another_id_or_name_is_refused(clue):
     with pytest.raises(StateError, match="^Row 2 .*its tool call is not logged"):
-        await messages_after(calling(call("x", "book")), result("Gone.", **clue))
+        await messages_after(calling(call("x", "book")), result("Gone.", **clue), ignore=list(clue))
 
 
 async def test_of_two_calls_with_one_id_the_one_with_no_result_is_marked_interrupted():

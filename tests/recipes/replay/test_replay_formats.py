@@ -10,7 +10,7 @@ from autogen_agentchat.messages import TextMessage
 from autogen_agentchat.teams import SelectorGroupChat, Swarm
 from autogen_core import FunctionCall, Image
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
-from logs import dumps, history
+from logs import dumps, history, replay_in_doubt
 from openai.types.chat import ChatCompletionMessage
 from support import FakeModel, agent, scripted, team, weather
 
@@ -108,9 +108,8 @@ async def test_a_swarm_whose_rows_end_in_a_handoffs_result_goes_on_with_its_targ
         (row("user", [{"type": "file", "file": {}}]), "file part"),
         (row("user", [{**PICTURE, "image_url": "data:image/png;base64,AAAA"}]), "no readable"),
         (row("assistant", [PICTURE]), "image_url part"),
-        (row("assistant", None, refusal="No."), "refusal"),
         (row("assistant", None, tool_calls=[{"name": "f", "args": {}}]), "tool_calls"),
-        ({"role": "model", "parts": [{"text": "Hello."}]}, "needs a text"),
+        ({"role": "model"}, "needs a text"),
         (row("user", None), "needs a text"),
     ],
 )
@@ -177,28 +176,27 @@ async def test_a_user_who_shares_the_agents_name_is_a_user_in_the_whole_log(in_t
         (["assistant proxy", "assistant sam", "user sam"], "a user's", "UserMessage"),
     ],
 )
-async def test_a_log_that_could_be_from_either_side_warns(speakers, reading, kind):
+async def test_a_log_that_could_be_from_either_side_is_in_doubt(speakers, reading, kind):
     rows = [row(role, "Hi.", name) for role, name in map(str.split, speakers)]
-    with pytest.warns(UserWarning, match=f"role user and the name sam are taken to be {reading}"):
-        await replay(target := agent("sam"), rows)
+    await replay_in_doubt(
+        target := agent("sam"), rows, f"role user and the name sam are taken to be {reading}"
+    )
     assert (await history(target))[-1][0] == kind
 
 
-async def test_a_reply_under_a_name_that_the_target_lacks_warns_of_a_rename():
+async def test_a_reply_under_a_name_that_the_target_lacks_may_be_a_rename():
     rows = [row("user", "Go."), row("assistant", "A.", "author"), row("assistant", "B.", "critic")]
-    with pytest.warns(UserWarning, match="renamed"):
-        await replay(team(), rows)
+    await replay_in_doubt(team(), rows, "renamed")
 
 
-async def test_an_autogen_0_2_history_with_no_names_warns_where_it_can_be_recognized():
+async def test_an_autogen_0_2_history_with_no_names_is_in_doubt_where_it_can_be_recognized():
     rows = [
         row("assistant", "Weather?"),
         row("assistant", None, tool_calls=[call("a")]),
         row("tool", "Sunny", tool_responses=[row("tool", "Sunny", tool_call_id="a")]),
         row("user", "It is sunny."),
     ]
-    with pytest.warns(UserWarning, match="roles may be swapped"):
-        await replay(agent(), rows)
+    await replay_in_doubt(agent(), rows, "roles may be swapped")
 
 
 async def test_a_whole_request_in_place_of_its_rows_is_named():
@@ -264,16 +262,18 @@ async def test_a_person_whose_answer_ends_a_log_without_requests_is_not_asked_ag
     ("reshape", "reading", "speaker"),
     [(dict, "a new task", "user"), (as_autogen_0_4, "an answer", "helper")],
 )
-async def test_an_answer_that_could_be_a_new_task_warns(reshape, reading, speaker):
-    with pytest.warns(UserWarning, match=f"user's answer or a new task, and counts as {reading}"):
-        await replay(target := with_proxy("user"), map(reshape, unannounced("user")))
+async def test_an_answer_that_could_be_a_new_task_is_in_doubt(reshape, reading, speaker):
+    await replay_in_doubt(
+        target := with_proxy("user"),
+        list(map(reshape, unannounced("user"))),
+        f"user's answer or a new task, and counts as {reading}",
+    )
     assert (await target.run()).messages[-1].source == speaker
 
 
-async def test_under_a_selector_such_an_answer_warns_too():
+async def test_under_a_selector_such_an_answer_is_in_doubt_too():
     target = SelectorGroupChat([agent("helper"), UserProxyAgent("user")], FakeModel())
-    with pytest.warns(UserWarning, match="answer or a new task"):
-        await replay(target, unannounced("user"))
+    await replay_in_doubt(target, unannounced("user"), "answer or a new task")
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -354,16 +354,3 @@ async def test_a_call_with_no_result_in_a_model_context_is_marked_interrupted():
 async def test_a_model_context_that_cannot_be_used_is_refused(make, rows, cause):
     with pytest.raises(StateError, match=cause):
         await replay(make(), rows)
-
-
-@pytest.mark.parametrize("column", ["images", "parts", "Attachments", "image_url", "user_files"])
-@pytest.mark.parametrize("value", [["aGk="], [{"type": "file", "url": "a.png"}], "a.png"])
-async def test_attachments_in_a_column_of_their_own_are_refused(column, value):
-    with pytest.raises(StateError, match=f"its column '{column}' holds"):
-        await replay(agent(), [{"role": "user", "content": "What is this?", column: value}])
-
-
-@pytest.mark.parametrize("value", [None, [], "", "[]", [{"type": "text", "text": "Hi."}]])
-async def test_such_a_column_is_quiet_if_it_adds_nothing(value):
-    await replay(target := agent(), [{"role": "user", "content": "Hi.", "parts": value, "id": 1}])
-    assert [message.content for message in await target.model_context.get_messages()] == ["Hi."]

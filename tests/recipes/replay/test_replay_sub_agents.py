@@ -1,6 +1,7 @@
 """What an AgentTool or a TeamTool streams into a log never becomes a user's words."""
 
 import json
+from functools import partial
 
 import pytest
 from autogen_agentchat.agents import UserProxyAgent
@@ -9,12 +10,12 @@ from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
 from autogen_core.tools import FunctionTool
-from logs import dumps
+from logs import dumps, replay_in_doubt
 from support import FakeModel, agent, scripted, team, weather
 
 from recipes.replay import replay
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not restore the state of its tools")
+replay = partial(replay, accept=["tool_state"])
 TASK = "Delete the staging rows"
 
 
@@ -71,14 +72,17 @@ async def test_a_log_cut_anywhere_in_the_tool_marks_the_call_interrupted(build, 
 async def test_an_inner_proxy_named_user_speaks_only_when_it_was_asked():
     rows = await dumps(with_team("user"))
     answer = [row["content"] for row in rows].index("Go on.")
-    with pytest.warns(UserWarning, match="the name user is also used within the tool"):
-        await replay(target := with_team("user"), rows[: answer + 1] + after_a_restart("user"))
+    await replay_in_doubt(
+        target := with_team("user"),
+        rows[: answer + 1] + after_a_restart("user"),
+        "the name user is also used within the tool",
+    )
     assert await held(target) == [*CUT, "by user"]
 
 
 async def test_a_user_who_repeats_the_task_after_the_restart_is_heard():
     rows = await dumps(nested())
-    await replay(target := nested(), [*rows[:3], rows[2]])
+    await replay(target := nested(), [*rows[:3], {**rows[2], "id": "new"}])
     assert await held(target) == [*CUT, TASK]
 
 
@@ -107,8 +111,11 @@ async def test_neither_a_teammate_nor_a_selector_reads_an_interrupted_tools_rows
         (namesake, namesake, "the name boss is also used within the tool"),
     ],
 )
-async def test_a_cut_log_warns_where_the_tool_is_gone_or_names_collide(logged, build, cause):
+async def test_a_cut_log_is_in_doubt_where_the_tool_is_gone_or_names_collide(logged, build, cause):
     rows = await dumps(logged())
-    with pytest.warns(UserWarning, match=f"cut within a tool of boss, and {cause}"):
-        await replay(target := build(), rows[:-2] + after_a_restart("boss", "user"))
+    await replay_in_doubt(
+        target := build(),
+        rows[:-2] + after_a_restart("boss", "user"),
+        f"cut within a tool of boss, and {cause}",
+    )
     assert await held(target) == [*CUT, "by boss", "by user"]
