@@ -61,11 +61,15 @@ class Store(ABC):
 
 @dataclass
 class Block:
-    """An open block. `is_open` is False once it has ended."""
+    """An open block."""
 
     tree: Node
     store: Store
     is_open: bool = True
+
+    def close(self) -> None:
+        self.is_open = False
+        del self.tree, self.store  # An agent refers to its block, so they would be in a cycle.
 
     async def write(self, data: bytes, is_last: bool) -> None:
         await self.store.write(data, is_last)
@@ -97,7 +101,7 @@ async def open_block(
     await with_extras(tree)
     block = Block(tree, store)
     async with AsyncExitStack() as stack:
-        stack.callback(setattr, block, "is_open", False)
+        stack.callback(block.close)
         stack.enter_context(claimed(tree, store.conversation))
         check_savable(tree)
         for agent in tree.instances(SavesWithinBlock):

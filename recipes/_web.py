@@ -21,14 +21,14 @@ from starlette.routing import Route
 from _state_persistence.errors import StateError
 from _state_persistence.saved_tree import Json, to_json
 
-from ._chats.chat_errors import NO_SESSION, ChatError, as_chat_error, as_chat_errors
-from ._chats.public_state import View
+from ._chats.chat_errors import ChatError, as_chat_error, as_chat_errors, no_such_chat
 from ._chats.public_stream import without_images
 from ._chats.requests import MAX_DECISIONS, Decision, Request
-from ._chats.turn import known_answer
+from ._chats.turn import ACCEPTED
+from ._chats.view import View
 from ._database.connections import OUTAGES
 from ._database.reads import Chat, ids_of
-from ._database.writes import create_under_a_random_id
+from ._database.writes import create
 from .chats import Chats, Event, Events
 
 _MAX_BODY_BYTES = 2**20
@@ -55,23 +55,29 @@ class WebChats(Chats):
         """Store an empty chat under a random id, and return that id."""
         chat = await self._chat(secrets.token_urlsafe(32), user)
         with as_chat_errors():
-            await self._builder.store_empty(chat, partial(create_under_a_random_id, chat))
+            await self._builder.store_empty(chat, partial(create, chat, has_a_random_id=True))
         return chat.id
 
     async def ids(self, user: str) -> list[str]:
         return await ids_of(await self._engine(), user)
 
-    async def respond(self, id: str, user: str | None, request: Request, accept: str) -> Response:
-        """Take the turn. What can be refused with no wait gets its plain status, and no stream."""
+    async def respond(
+        self, id: str, user: str | None, request: Request | str, accept: str
+    ) -> Response:
+        """Take a request, or a stored turn by its id. A refusal at once gets its plain status."""
         chat = await self._chat(id, user)
-        if (known := await known_answer(self._builder, chat, request)) is None:
-            events = self._start(chat, request)
-        else:
-            events = asyncio.Queue()
-            events.put_nowait(Event("done", known))
+        events = (
+            await self._start_a_retry(chat, request)
+            if isinstance(request, str)
+            else self._start(chat, request)
+        )
         if _EVENT_STREAM not in accept.lower():
             return await _as_one_answer(events)
-        return StreamingResponse(_lines(events), media_type=_EVENT_STREAM, headers=_UNBUFFERED)
+        if isinstance(first := await events.get(), ChatError):
+            raise first
+        return StreamingResponse(
+            _lines(first, events), media_type=_EVENT_STREAM, headers=_UNBUFFERED
+        )
 
     def leave_interrupted_calls_to_approvers(self) -> None:
         self._builder.has_approvers = True
@@ -79,7 +85,7 @@ class WebChats(Chats):
     async def _chat(self, id: str, user: str | None) -> Chat:
         """Return the chat. With no owner its id is its password, so an easy one is a 404."""
         if user is None and not _RANDOM_ID.fullmatch(id):
-            raise ChatError(404, NO_SESSION)
+            raise no_such_chat()
         return await super()._chat(id, user)
 
 
@@ -141,7 +147,7 @@ def _add_sessions(app: FastAPI, chats: WebChats, owner: _Dependency) -> None:
     @app.get("/sessions/{id}")
     async def read_session(id: str, name: Annotated[Any, Depends(owner)]) -> Any:
         if (view := await chats.view(id, user=name)) is None:
-            raise ChatError(404, NO_SESSION)
+            raise no_such_chat()
         # As a response, since FastAPI would first walk through each of the messages.
         return AnyTextResponse(_as_json(view), headers={"Chat-Version": str(view.version)})
 
@@ -151,12 +157,13 @@ def _add_sessions(app: FastAPI, chats: WebChats, owner: _Dependency) -> None:
 
 
 def _as_json(view: View) -> Json:
-    body: Json = {"messages": [without_images(m) if "images" in m else m for m in view.messages]}
-    if view.running:
-        body["running"] = True
-    if view.pending:
-        body["pending"] = view.pending
-    return body
+    """Return the view without its photos, and without the keys that say nothing."""
+    turns = [
+        {**vars(turn), "messages": list(map(without_images, turn.messages))} for turn in view.turns
+    ]
+    more = {"running": view.running, "pending": view.pending, "turns": turns, "calls": view.calls}
+    messages = [without_images(each) if "images" in each else each for each in view.messages]
+    return {"messages": messages} | {name: value for name, value in more.items() if value}
 
 
 def _add_approvals(
@@ -179,6 +186,16 @@ def _add_approvals(
     @app.post("/sessions/{id}/stop", status_code=204)
     async def stop(id: str, name: Annotated[Any, Depends(owner)]) -> None:
         await chats.stop(id, user=name)
+
+    @app.post("/sessions/{id}/turns/{turn}/retry")
+    async def retry(
+        id: str, turn: str, name: Annotated[Any, Depends(owner)], accept: _Accept = ""
+    ) -> Any:
+        return await chats.respond(id, name, turn, accept)
+
+    @app.delete("/sessions/{id}/turns/{turn}", status_code=204)
+    async def dismiss(id: str, turn: str, name: Annotated[Any, Depends(owner)]) -> None:
+        await chats.dismiss(id, turn, user=name)
 
 
 def _add_lists(
@@ -232,7 +249,7 @@ async def _named_in_the_query(user: Annotated[str, Query(min_length=1)]) -> str:
 async def _answer_an_error(request: fastapi.Request, error: Exception) -> JSONResponse:
     """Answer with our own words. A traceback in the server's log could hold an API key."""
     chat_error = as_chat_error(error)
-    return JSONResponse({"detail": str(chat_error)}, chat_error.status)
+    return JSONResponse({"detail": chat_error.detail}, chat_error.status)
 
 
 async def _answer_a_bad_request(request: fastapi.Request, error: Any) -> JSONResponse:
@@ -269,7 +286,7 @@ class MessageBody(BaseModel):
 
     def as_request(self, key: str | None) -> Request:
         version = None if self.version is None else int(self.version)
-        return Request(key, self.content, replaces=self.replaces, version=version)
+        return Request.of_a_message(key, self.content, None, self.replaces, version)
 
 
 class DecisionBody(BaseModel):
@@ -283,7 +300,7 @@ class DecisionsBody(BaseModel):
 
     def as_request(self, key: str | None) -> Request:
         decisions = [Decision(each.id, each.approve, each.reason or "") for each in self.decisions]
-        return Request(key, decisions=decisions)
+        return Request.of_decisions(key, decisions)
 
 
 # ---- Answers ----
@@ -304,22 +321,23 @@ async def _as_one_answer(events: Events) -> Response:
             return AnyTextResponse(event.data)
 
 
-async def _lines(events: Events) -> AsyncIterator[str]:
-    event = _SILENCE
-    while event.name not in ("done", "error"):
+async def _lines(event: Event, events: Events) -> AsyncIterator[str]:
+    while True:
+        if event is _SILENCE:
+            yield ": still here\n\n"
+        elif event.name != ACCEPTED:
+            yield f"event: {event.name}\ndata: {json.dumps(event.data)}\n\n"
+        if event.name in ("done", "error"):
+            return
         # A timer, since a timeout around get() can lose an event.
         timer = asyncio.get_running_loop().call_later(_SILENT_SECONDS, events.put_nowait, _SILENCE)
         try:
             event = _as_event(await events.get())
         finally:
             timer.cancel()
-        if event is _SILENCE:
-            yield ": still here\n\n"
-        else:
-            yield f"event: {event.name}\ndata: {json.dumps(event.data)}\n\n"
 
 
 def _as_event(item: Event | ChatError) -> Event:
     if isinstance(item, ChatError):
-        return Event("error", {"status": item.status, "detail": str(item)})
+        return Event("error", {"status": item.status, "detail": item.detail})
     return item

@@ -8,30 +8,32 @@ async with Chats(build, "sqlite:///sessions.db") as chats:
 import asyncio
 import builtins
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
+from autogen_core import Image
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from _state_persistence.block import Load
 from _state_persistence.saved_tree import Json
-from state_persistence import image_from_bytes
 
 from ._chats.builder import Builder, ServedBuild
-from ._chats.chat_errors import NO_SESSION, as_chat_error, as_chat_errors, found
+from ._chats.chat_errors import BAD_REQUEST, as_chat_error, as_chat_errors, found, no_such_chat
 from ._chats.chat_errors import ChatError as ChatError
-from ._chats.public_state import View as View
-from ._chats.public_state import read_view
 from ._chats.redaction import calls_without_keys
-from ._chats.requests import Decision, Request
-from ._chats.stops import stop_turn
-from ._chats.turn import QueuedRequest, answer
-from ._database.connections import OUTAGES
+from ._chats.requests import Decision, Request, stored_answer
+from ._chats.stops import dismiss_turn, shown_turn, stop_turn
+from ._chats.turn import ACCEPTED, ServedTurn
+from ._chats.view import Turn as Turn
+from ._chats.view import View as View
+from ._chats.view import read_view, why_no_retry
 from ._database.deletes import delete
 from ._database.migrations import open_engine, prepare_tables
-from ._database.reads import Chat, check_user, read_row, summaries_of, waiting_chats
+from ._database.reads import Chat, check_user, escaped, summaries_of, waiting_chats
 from ._database.reads import ChatSummary as ChatSummary
+from ._database.writes import set_title
+
+_MAX_TITLE_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Chats:
         self._builder, self._database = Builder(build, load), engine
         self._own_engine: AsyncEngine | None = None
         self._opening = asyncio.Lock()
-        self._running: dict[asyncio.Task[None], QueuedRequest] = {}  # Oldest first.
+        self._running: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> "Chats":
         # Now, so that no turn waits for it and loses its place in its chat's queue.
@@ -79,24 +81,24 @@ class Chats:
         id: str,
         content: str,
         *,
-        images: Sequence[bytes] = (),
+        images: Sequence[bytes | Image] | None = None,
         replaces: int | None = None,
         version: int | None = None,
         key: str | None = None,
         user: str | None = None,
     ) -> AsyncIterator[Event]:
-        """Take a turn, and yield its events. A new chat is first stored empty.
+        """Take a turn, and yield its events. A chat that does not exist is made.
 
-        The turn starts at the first read, and goes on if you stop reading. With `images`, which
-        are the bytes of files, `content` may be empty. To edit, pass the position of one of the
-        person's messages as `replaces`, and the `version` of the view that you took it from.
+        The turn starts at the first read, and goes on if you stop reading. With `images`, `content`
+        may be empty. To edit, pass the position of one of the person's messages as `replaces`, and
+        the `version` of the view that you took it from. Without `images`, it keeps the old ones.
         A repeat of the idempotency `key` gets the stored answer.
         """
-        if content is None:
-            raise ChatError(422, "A message needs some text.")
         with _as_bad_requests():
-            request = Request(key, content, list(map(image_from_bytes, images)), replaces, version)
-        async for event in self._take_turn(id, user, request, creates=replaces is None):
+            request = Request.of_a_message(key, content, images, replaces, version)
+        async for event in _read(
+            self._start(await self._chat(id, user), request, replaces is None)
+        ):
             yield event
 
     async def decide(
@@ -112,15 +114,32 @@ class Chats:
         `decisions` maps a call's id to True, to False, or to the reason for a denial.
         """
         with _as_bad_requests():
-            request = Request(key, decisions=[_decision(*each) for each in dict(decisions).items()])
-        async for event in self._take_turn(id, user, request, creates=False):
+            request = Request.of_decisions(
+                key, [_decision(*each) for each in dict(decisions).items()]
+            )
+        async for event in _read(self._start(await self._chat(id, user), request)):
             yield event
 
-    async def view(self, id: str, *, user: str | None = None) -> View | None:
-        """Return what the person may see of the chat, or None. It does not wait for a turn."""
+    async def retry(self, id: str, turn: str, *, user: str | None = None) -> AsyncIterator[Event]:
+        """Take one of the view's turns again, and yield its events. No guarded tool runs twice."""
+        async for event in _read(await self._start_a_retry(await self._chat(id, user), turn)):
+            yield event
+
+    async def dismiss(self, id: str, turn: str, *, user: str | None = None) -> None:
+        """Remove one of the view's turns that has ended, and abandon what it left unfinished."""
+        with as_chat_errors():
+            await dismiss_turn(self._builder, await self._chat(id, user), turn)
+
+    async def view(self, id: str, *, start: int = 0, user: str | None = None) -> View | None:
+        """Return what the person may see of the chat, or None. It does not wait for a turn.
+
+        The first `start` messages are left out. Positions still count them.
+        """
+        with _as_bad_requests():
+            _check_counts(start=start)
         try:
             with as_chat_errors():
-                return await read_view(self._builder, await self._chat(id, user))
+                return await read_view(self._builder, await self._chat(id, user), start)
         except ChatError as error:
             if error.status != 404:
                 raise
@@ -128,15 +147,16 @@ class Chats:
 
     async def stop(self, id: str, *, user: str | None = None) -> None:
         """End the chat's turn that is running or unfinished, on whichever worker it runs."""
-        chat = await self._chat(id, user)
         with as_chat_errors():
-            first, row = self._first_of(chat), await read_row(chat)
-            if first in self._running and not (row and row.holder):  # It has no hold yet.
-                self._running[first].stop.cancel()
-                await asyncio.wait([first])
-                if row is None:
-                    return
-            await stop_turn(self._builder, chat, row or await found(chat))
+            await stop_turn(self._builder, await self._chat(id, user))
+
+    async def rename(self, id: str, title: str, *, user: str | None = None) -> None:
+        """Give the chat a title of 1 to 200 characters, which later turns keep."""
+        if not (isinstance(title, str) and title.strip() and len(title) <= _MAX_TITLE_CHARACTERS):
+            raise ChatError(422, f"A title has 1 to {_MAX_TITLE_CHARACTERS} characters.")
+        with as_chat_errors():
+            if not await set_title(await self._chat(id, user), escaped(title)):
+                raise no_such_chat()
 
     async def list(
         self, user: str, *, limit: int = 50, offset: int = 0
@@ -144,8 +164,7 @@ class Chats:
         """Return up to `limit` of the user's chats, last used first, after `offset` others."""
         with _as_bad_requests():
             check_user(user)
-            if not (0 <= limit < 2**31 and 0 <= offset < 2**31):
-                raise ValueError("limit and offset must be from 0 to 2,147,483,647")
+            _check_counts(limit=limit, offset=offset)
         with as_chat_errors():
             return await summaries_of(await self._engine(), user, limit, offset)
 
@@ -153,7 +172,7 @@ class Chats:
         """Remove the chat from every table, and stop its turn."""
         with as_chat_errors():
             if not await delete(await self._chat(id, user)):
-                raise ChatError(404, NO_SESSION)
+                raise no_such_chat()
 
     async def pending(self) -> builtins.list[Json]:
         """Return the chats that have an owner and a call that waits, oldest first."""
@@ -165,35 +184,37 @@ class Chats:
         """Raise StateError for a build() that cannot be served, or build()'s own error."""
         await self._builder.check(user)
 
-    async def _take_turn(
-        self, id: str, user: str | None, request: Request, creates: bool
-    ) -> AsyncIterator[Event]:
-        events = self._start(await self._chat(id, user), request, creates)
-        while True:
-            if isinstance(event := await events.get(), ChatError):
-                raise event
-            yield event
-            if event.name == "done":
-                return
-
     def _start(self, chat: Chat, request: Request, creates: bool = False) -> Events:
         """Run the turn as a task of its own, so a reader who leaves cannot stop it after a tool."""
         events: Events = asyncio.Queue()  # With no limit, so that no reader slows the turn.
-        queued = QueuedRequest(chat, request, creates, partial(self._note_as_stored, chat))
-        work = [_answer_into(events, self._builder, queued)]
-        if creates and self._first_of(chat):
-            work.append(_note_if_stored(queued))
-        for task in map(asyncio.create_task, work):
-            self._running[task] = queued
-            task.add_done_callback(self._running.pop)
+
+        def emit(name: str, data: Json) -> None:
+            events.put_nowait(Event(name, data))
+
+        async def answer() -> None:
+            try:
+                emit("done", await ServedTurn(self._builder, chat, request, emit).answer(creates))
+            except (Exception, asyncio.CancelledError) as error:
+                events.put_nowait(as_chat_error(error))
+
+        self._running.add(task := asyncio.create_task(answer()))
+        task.add_done_callback(self._running.remove)
         return events
 
-    def _first_of(self, chat: Chat) -> asyncio.Task[None] | None:
-        return next((task for task, each in self._running.items() if each.chat == chat), None)
-
-    def _note_as_stored(self, chat: Chat) -> None:
-        for queued in self._running.values():
-            queued.creates &= queued.chat != chat
+    async def _start_a_retry(self, chat: Chat, turn: str) -> Events:
+        turn = escaped(str(turn))
+        with as_chat_errors():
+            try:
+                row = await shown_turn(chat, turn)
+            except ChatError:  # Another retry may have answered it just now.
+                if (answer := stored_answer(await found(chat, turn=turn))) is None:
+                    raise
+                events: Events = asyncio.Queue()
+                events.put_nowait(Event("done", answer))
+                return events
+        if not (row.is_live or row.turn_is_running) and (refusal := why_no_retry(row)):
+            raise refusal
+        return self._start(chat, Request.of_a_stored_turn(row))
 
     async def _engine(self) -> AsyncEngine:
         if not isinstance(self._database, str):
@@ -209,21 +230,18 @@ class Chats:
             return Chat(engine, id, user)
 
 
-async def _answer_into(events: Events, builder: Builder, queued: QueuedRequest) -> None:
-    def emit(name: str, data: Json) -> None:
-        events.put_nowait(Event(name, data))
+async def _read(events: Events) -> AsyncIterator[Event]:
+    name = ""
+    while name != "done":
+        if isinstance(event := await events.get(), ChatError):
+            raise event
+        if (name := event.name) != ACCEPTED:
+            yield event
 
-    try:
-        emit("done", await answer(builder, queued, emit))
-    except (Exception, asyncio.CancelledError) as error:
-        events.put_nowait(as_chat_error(error))
 
-
-async def _note_if_stored(queued: QueuedRequest) -> None:
-    """Keep a turn from making its chat again, if that is deleted while the turn waits."""
-    with suppress(*OUTAGES):  # The turn reports that itself.
-        if await read_row(queued.chat):
-            queued.creates = False
+def _check_counts(**counts: int) -> None:
+    if not all(isinstance(count, int) and 0 <= count < 2**31 for count in counts.values()):
+        raise ValueError(f"{' and '.join(counts)} must be from 0 to 2,147,483,647")
 
 
 def _decision(id: str, verdict: bool | str) -> Decision:
@@ -238,4 +256,4 @@ def _as_bad_requests() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise ChatError(422, f"The request was refused: {error}.") from error
+        raise ChatError(422, BAD_REQUEST, f"The request was refused: {error}.") from error

@@ -17,11 +17,13 @@ from state_persistence import StateError
 
 from ._approvals.unfinished_turn import pending_if_unfinished
 from ._chats.public_state import StateReading
+from ._chats.redaction import knowing_the_keys_of
+from ._chats.stops import ended_calls
 from ._database.deletes import delete, expire
 from ._database.holds import holding
 from ._database.migrations import POOL_SIZE, open_engine
 from ._database.reads import Chat, check_user, ids_of, read_row
-from ._database.writes import ChatStore, Writer, replace
+from ._database.writes import ChatStore, SaveDetails, Writer, replace
 
 
 @asynccontextmanager
@@ -47,13 +49,19 @@ async def db_session(
         nonlocal stored
         reading = await StateReading.of(tree) if writer.is_recorded else None
         news = reading.news_since(stored) if reading and stored else None
-        await writer.save_a_block(data, pending_if_unfinished(tree), news, is_last)
+        pending = pending_if_unfinished(tree)
+        with knowing_the_keys_of(tree):
+            calls = ended_calls(writer, None if pending is None else data)
+        details = SaveDetails(
+            pending, news, calls, gives_up=True
+        )  # A retry would repeat the block.
+        await writer.save(data, details, is_last=is_last, is_served=False)
         stored = reading
 
     chat = Chat(engine, id, user)
     async with holding(chat) as hold:
         row = await read_row(chat, with_state=True)
-        writer, tree = Writer(chat, row, hold), await build_tree(build)
+        writer, tree = Writer(hold, row), await build_tree(build)
         store = ChatStore(chat, writer.state, write)
         async with open_block(tree, store, allow_changes=allow_changes, load=load):
             if writer.is_recorded:  # The chat is also served, so its public messages go on.
@@ -73,9 +81,9 @@ async def open_database(url: str, *, pool_size: int = POOL_SIZE) -> AsyncEngine:
 
 
 async def db_read(engine: AsyncEngine, id: str, *, user: str | None = None) -> bytes | None:
-    """Return the chat's snapshot, or None if there is no such chat. It does not wait for a turn."""
+    """Return the chat's snapshot, or None if it has none. It does not wait for a turn."""
     row = await read_row(Chat(engine, id, user), with_state=True)
-    return row.state if row else None
+    return (row.state or None) if row else None
 
 
 async def db_write(engine: AsyncEngine, id: str, data: bytes, *, user: str | None = None) -> None:
@@ -86,7 +94,7 @@ async def db_write(engine: AsyncEngine, id: str, data: bytes, *, user: str | Non
     chat = Chat(engine, id, user)
     _check_writable(data)
     async with holding(chat) as hold:
-        await replace(chat, hold, data.encode() if isinstance(data, str) else bytes(data))
+        await replace(hold, data.encode() if isinstance(data, str) else bytes(data))
 
 
 async def db_delete(engine: AsyncEngine, id: str, *, user: str | None = None) -> bool:

@@ -14,7 +14,7 @@ from autogen_agentchat.base import (
 )
 from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage, MessageFactory
 from autogen_agentchat.teams import BaseGroupChat, GraphFlow, SelectorGroupChat
-from autogen_core import AgentId
+from autogen_core import AgentId, SingleThreadedAgentRuntime
 from autogen_core.model_context import ChatCompletionContext
 
 from .agents import reset_context
@@ -131,3 +131,11 @@ async def empty_thread(team: BaseGroupChat) -> None:
         manager._triggered_activation_groups.clear()
     manager._message_thread = []
     manager._active_speakers.clear()  # A run that broke off has left them.
+
+
+def release_runtime(team: Any) -> None:
+    """Break the reference cycles of a team's own runtime. Its next use would set it up anew."""
+    if team._embedded_runtime and not team._is_running:
+        vars(team._runtime).clear()
+        team._runtime = SingleThreadedAgentRuntime(ignore_unhandled_exceptions=False)
+        team._initialized = False

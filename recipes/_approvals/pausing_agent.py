@@ -43,6 +43,7 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
             raise TypeError('runs_once must be a list of names, such as ["send_mail"]')
         super().__init__(name, model_client, **options)
         self.rules: dict[str, _Rule] = dict.fromkeys(runs_once, False) | dict(needs_approval)
+        self.asks_for = set(needs_approval)
         self.step: Step | None = None
         self.current_run: GuardedRun | None = None  # Only while our run() is at work.
 
@@ -112,6 +113,7 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
     def _judge(self, step: Step, run: GuardedRun) -> None:
         for call in step.with_status("free"):
             call.is_handoff = call.request.name in handoff_targets_of(self)
+            call.needs_approval = call.request.name in self.asks_for
             if call.request.name in self.rules:
                 call.tool_hash = run.tool_hashes[self.name][call.request.name]
                 if _must_ask(self.rules[call.request.name], call.request.arguments):

@@ -17,10 +17,11 @@ from _state_persistence.block import Block
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates
-from _state_persistence.saved_tree import parse, to_json
+from _state_persistence.saved_tree import Json, SavedState, parse, to_json
 
 WAITING = "A tool call waits for approval."
 _HANDOFF = "transfer_to_"
+_DENIED = "The person denied this call."
 _INTERRUPTED = "This call was interrupted, and may have taken effect."
 _ABANDONED = "This call was not run, because the turn was abandoned."
 # More than these can fill a model's context window, and each later turn would then fail.
@@ -45,6 +46,10 @@ class Call(BaseModel):
     id: str | None = None  # Ours, while it waits. A model's own ids can repeat.
     tool_hash: str | None = None  # Of a guarded tool's schema, when the model made the call.
     may_have_run: bool = False
+    # Whether its tool is in needs_approval. A stored call that lacks this field did if it waits.
+    needs_approval: bool = Field(
+        default_factory=lambda call: call["status"] == "waiting" and not call["may_have_run"]
+    )
     # It has its result early, but it happens only when all calls have theirs. A stored call that
     # lacks this field is known by AutoGen's name for a handoff.
     is_handoff: bool = Field(default_factory=lambda call: call["request"].name.startswith(_HANDOFF))
@@ -63,6 +68,15 @@ class Call(BaseModel):
 
     def finish(self, result: FunctionExecutionResult) -> None:
         self.status, self.id, self.result = "done", None, result
+
+    @property
+    def outcome(self) -> str:
+        """Return what became of the call. One with no result was abandoned."""
+        if not self.may_have_run:
+            return "denied"
+        if self.result is None or self.result.content == _INTERRUPTED:
+            return "may_have_run"
+        return "failed" if self.result.is_error else "ran"
 
     def refuse(self, reason: str) -> None:
         text = _INTERRUPTED if self.may_have_run else reason
@@ -135,6 +149,32 @@ def block_of(tree: Node) -> Block | None:
     return found
 
 
+def calls_ended_between(earlier: bytes | None, later: bytes | None) -> list[Json]:
+    """Return the calls that need approval and have ended. Pass None for a finished state."""
+    before, after = _calls_in(earlier), _calls_in(later)
+    ended = []
+    for key, call in (before | after).items():
+        was_done = key in before and before[key].status == "done"
+        if call.needs_approval and not was_done and (call.status == "done" or key not in after):
+            tool = {"tool": call.request.name, "arguments": call.request.arguments}
+            ended.append({"agent": key[0], **tool, "outcome": call.outcome})
+    return ended
+
+
+def _calls_in(data: bytes | None) -> dict[tuple[str, int, str], Call]:
+    saved = parse(data) if data else SavedState({})
+    return {
+        (name or saved.setups[0]["name"], place, repr(call.request)): call
+        for name, agent in saved.paused_agents.items()
+        for place, call in enumerate(Step.model_validate(agent.step).calls)
+    }
+
+
+def is_a_refusal(result: FunctionExecutionResult) -> bool:
+    """Return whether the result is our note about a denial or a kill, and no tool's error."""
+    return result.content.startswith((_DENIED, _INTERRUPTED))
+
+
 # ---- Decisions ----
 
 
@@ -153,7 +193,7 @@ def deny_call(call: Call, reason: str) -> None:
         limit = f"the limit of {MAX_REASON_CHARACTERS:,}"
         raise ValueError(f"the reason has {len(reason):,} characters, which is over {limit}")
     reject_lone_surrogates(reason)
-    call.refuse(f"The person denied this call. {reason}".strip())
+    call.refuse(f"{_DENIED} {reason}".strip())
 
 
 async def abandon_turn(tree: Node) -> None:

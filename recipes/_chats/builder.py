@@ -10,20 +10,20 @@ from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
 from autogen_agentchat.teams import GraphFlow, Swarm
 
 from _state_persistence.autogen_internals.agents import handoff_targets_of
-from _state_persistence.autogen_internals.teams import max_turns_of, termination_of
+from _state_persistence.autogen_internals.teams import max_turns_of, release_runtime, termination_of
 from _state_persistence.block import Load, open_block
 from _state_persistence.errors import StateError, as_state_errors
 from _state_persistence.live_tree import Node, Target, build_tree
 from _state_persistence.own_classes import check_savable
 from _state_persistence.saved_tree import parse
-from _state_persistence.sharing import owned_objects_in
+from _state_persistence.sharing import owned_objects_in, was_in_a_block
 from _state_persistence.tool_state import with_extras
 
 from .._approvals.guarded_run import check_places, checked_tools
 from .._approvals.unfinished_turn import pausing_agents
 from .._database.reads import Chat
 from .._database.writes import ChatStore
-from .chat_errors import ChatError, UnfitTurnError, logged
+from .chat_errors import CANNOT_GO_ON, OUR_FAULT, ChatError, UnfitTurnError, logged
 from .redaction import error_without_keys, hide_keys, log_failure
 
 ServedBuild = Callable[..., Target | Awaitable[Target] | AbstractAsyncContextManager[Target]]
@@ -48,7 +48,8 @@ class Builder:
             try:
                 tree = await stack.enter_async_context(self._building(store.chat.user))
             except Exception as error:
-                raise logged(ChatError(500, _BUILD_FAILED), "build()", error) from error
+                raise logged(ChatError(500, OUR_FAULT, _BUILD_FAILED), "build()", error) from error
+            stack.callback(_release, tree)
             await self._check_once(tree, store.chat.user)
             if store.state is None:
                 _check_servable(tree)  # build() can differ from one user to the next.
@@ -58,7 +59,7 @@ class Builder:
                 )
             except StateError as error:
                 if store.state and _lacks_the_agent_that_paused(tree, store.state):
-                    raise UnfitTurnError(409, _UNFIT_TURN) from error
+                    raise UnfitTurnError(409, CANNOT_GO_ON, _UNFIT_TURN) from error
                 raise
             yield tree
 
@@ -116,6 +117,13 @@ async def _leave(entered: AsyncExitStack, error: BaseException | None) -> None:
             await entered.__aexit__(type(error), error, error.__traceback__)
     except Exception as failure:
         log_failure("Leaving build()", failure)
+
+
+def _release(tree: Node) -> None:
+    """Let the target's copies of the state be freed at once, and not at a later collection."""
+    for node in tree.with_all_saved():
+        if node.is_team and was_in_a_block(node.target):
+            release_runtime(node.target)
 
 
 def _lacks_the_agent_that_paused(tree: Node, state: bytes) -> bool:

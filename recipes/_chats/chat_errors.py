@@ -2,42 +2,56 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from _state_persistence.errors import StateError
+from _state_persistence.errors import StateError, printable
 
 from .._approvals.guarded_run import ChangedToolError, RemovedHandoffError
 from .._database.connections import OUTAGES
-from .._database.reads import Chat, ChatRow, read_row
+from .._database.reads import Chat, ChatRow, read_row, read_turns
 from .._database.writes import OvertakenError
 from .redaction import error_without_keys, log_failure
 
-NO_SESSION = "No such session."
-_CONFLICTS = {
+CANNOT_GO_ON = "This answer cannot go on. Stop it to free the chat."
+BAD_REQUEST = "This request is not valid."
+OUR_FAULT = "Something went wrong on our side."
+_CONFLICTS: dict[
+    type, tuple[str, ...]
+] = {  # The words for the person, and the detail for a programmer.
     OvertakenError: (
+        "The chat changed while this was being answered. Reload it.",
         "The turn was stopped, or another turn was stored first. Unless you stopped it, send your "
         "message again if it has an Idempotency-Key. If it has none, read the session first: "
-        "the other turn may be your own earlier try."
+        "the other turn may be your own earlier try.",
     ),
     ChangedToolError: (
-        "The tool has changed since it was called, so nothing was decided. Deny the call."
+        "The tool has changed since it was called, so nothing was decided. Deny the call.",
     ),
     RemovedHandoffError: (
-        "The turn holds a handoff that was removed, so it cannot go on. Stop it to free the chat."
+        CANNOT_GO_ON,
+        "The turn holds a handoff that was removed, so it cannot go on. Stop it to free the chat.",
     ),
 }
 
 
 class ChatError(StateError):
-    """A call on a chat has failed. Its words are safe to show to the person.
+    """A call on a chat has failed. Its words are for the person in the chat.
 
-    `status` is what the web service answers. `__cause__` is the error behind it, if there is one,
-    and that can hold an API key. `__notes__` has the line that was logged, without the known keys.
+    `status` and `detail` are what the web service answers. `__notes__` has what a programmer needs,
+    without the known API keys. `__cause__` is the error behind it, and that can hold a key.
     """
 
-    def __init__(self, status: int, words: str) -> None:
+    def __init__(self, status: int, words: str, detail: str | None = None) -> None:
         super().__init__(words)
-        self.status = status
-        self.__notes__: list[str] = []
+        self.status, self.detail = status, printable(detail or words)
+        self.__notes__ = [self.detail] if detail else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, *self.args), vars(self)
+
+
+def no_such_chat() -> ChatError:
+    return ChatError(404, "This chat does not exist, or it was deleted.", "No such session.")
 
 
 class UnfitTurnError(ChatError):
@@ -48,26 +62,28 @@ def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatE
     """Return what a client is told of the error, and log what it is not told."""
     if isinstance(error, ChatError):
         return error
-    for kind, words in _CONFLICTS.items():
+    for kind, texts in _CONFLICTS.items():
         if isinstance(error, kind):
-            conflict = ChatError(409, words)
+            conflict = ChatError(409, *texts)
             conflict.__cause__ = error
             return conflict
     if isinstance(error, OUTAGES):
-        words = "The database is not available. Try again, with the same Idempotency-Key."
-        return logged(ChatError(503, words), "The database", error)
-    words = "The turn failed. The server's log has the cause."
+        detail = "The database is not available. Try again, with the same Idempotency-Key."
+        outage = ChatError(503, "The chat cannot be reached right now. Try again.", detail)
+        return logged(outage, "The database", error)
+    detail = "The turn failed. The server's log has the cause."
     if isinstance(error, StateError):
         outcome = (
             "turn was stored only in part" if is_partly_stored else "session was left as it was"
         )
-        words = f"The {outcome}: {_own_words(error)}"
-    return logged(ChatError(500, words), "The turn", error)
+        detail = f"The {outcome}: {_own_words(error)}"
+    return logged(ChatError(500, OUR_FAULT, detail), "The turn", error)
 
 
 def logged(chat_error: ChatError, what: str, cause: BaseException) -> ChatError:
     """Log that `what` has failed, and return the error with its cause and that line of the log."""
-    chat_error.__cause__, chat_error.__notes__ = cause, [log_failure(what, cause)]
+    chat_error.__cause__ = cause
+    chat_error.__notes__.insert(0, log_failure(what, cause))
     return chat_error
 
 
@@ -90,8 +106,15 @@ def _own_words(error: StateError) -> str:
     return f"{text.partition(' (')[0].rstrip('.')}. The server's log has the cause."
 
 
-async def found(chat: Chat, *, with_state: bool = False, key: str | None = None) -> ChatRow:
+async def found(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow:
     """Return the chat's row, or raise a 404."""
-    if (row := await read_row(chat, with_state=with_state, key=key)) is None:
-        raise ChatError(404, NO_SESSION)
+    if (row := await read_row(chat, with_state=with_state, turn=turn)) is None:
+        raise no_such_chat()
     return row
+
+
+async def found_turns(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
+    """Return what read_turns() does, or raise a 404."""
+    if not (rows := await read_turns(chat, with_state=with_state)):
+        raise no_such_chat()
+    return rows

@@ -1,50 +1,53 @@
 """Find the state from which an edit starts, or refuse the edit."""
 
-from typing import NamedTuple
-
 from _state_persistence.saved_tree import Json
 
 from .._database.reads import Chat, ChatRow, Save, read_record, state_before
+from .._database.writes import BEGINS_A_TURN, Edit
 from .builder import Builder
-from .chat_errors import ChatError
-from .public_state import read_view
+from .chat_errors import BAD_REQUEST, ChatError
 from .requests import Request
+from .view import read_view
 
-BEGINS_A_TURN = "begins_a_turn"  # In the record. A message that was read from a state lacks it.
-_CHANGED = "The chat has changed since this version. Read it again, and then edit."
-_NOT_KEPT = "The state from before this message is not kept, so it cannot be replaced."
-
-
-class Edit(NamedTuple):
-    revision: int  # Of the first save that it replaces.
-    earlier: list[Json]  # All messages before the one that it replaces.
-    unsaved: list[Json]  # Those of them that were stored in that save.
+_CHANGED = (
+    "The chat has changed. Reload it, and then edit.",
+    "The chat has changed since this version. Read it again, and then edit.",
+)
+_NOT_KEPT = (
+    "This message can no longer be edited.",
+    "The state from before this message is not kept, so it cannot be replaced.",
+)
 
 
 async def check_edit(builder: Builder, chat: Chat, row: ChatRow, request: Request) -> Edit:
     """Return what the request replaces. This needs no earlier state, and so no hold."""
     if request.version != row.revision:
-        raise ChatError(409, _CHANGED)
+        raise ChatError(409, *_CHANGED)
     if not row.is_recorded:
         _check_is_the_persons((await read_view(builder, chat)).messages, request.replaces)
-        raise ChatError(409, _NOT_KEPT)
+        raise ChatError(409, *_NOT_KEPT)
     if (saves := await read_record(chat, row.revision)) is None:
-        raise ChatError(409, _CHANGED)
+        raise ChatError(409, *_CHANGED)
 
     messages = [message for save in saves for message in save.messages]
     position = _check_is_the_persons(messages, request.replaces)
     replaced, place = _saves_from(saves, position)
     if any(save.tool_has_begun for save in replaced):
-        raise ChatError(409, "A guarded tool has begun since this message, and could run again.")
+        words = "This message cannot be edited, since a tool has run after it."
+        raise ChatError(
+            409, words, "A guarded tool has begun since this message, and could run again."
+        )
     if BEGINS_A_TURN not in messages[position]:
-        raise ChatError(409, _NOT_KEPT)
-    return Edit(replaced[0].revision, messages[:position], replaced[0].messages[:place])
+        raise ChatError(409, *_NOT_KEPT)
+    return Edit(
+        replaced[0].revision, messages[position], messages[:position], replaced[0].messages[:place]
+    )
 
 
 async def starting_state(chat: Chat, row: ChatRow, edit: Edit) -> bytes:
     """Return the chat's state as it was before the message that the edit replaces."""
     if (state := await state_before(chat, edit.revision, row.state)) is None:
-        raise ChatError(409, _NOT_KEPT)
+        raise ChatError(409, *_NOT_KEPT)
     return state
 
 
@@ -53,7 +56,9 @@ def _check_is_the_persons(messages: list[Json], position: int | None) -> int:
         message = messages[position]
         if message["source"] == "user" and message.get(BEGINS_A_TURN, True):
             return position
-    raise ChatError(422, "replaces must be the position of one of the person's messages.")
+    raise ChatError(
+        422, BAD_REQUEST, "replaces must be the position of one of the person's messages."
+    )
 
 
 def _saves_from(saves: list[Save], position: int) -> tuple[list[Save], int]:

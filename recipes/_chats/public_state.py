@@ -1,10 +1,9 @@
-"""What the person may see of a stored chat: its record, or else what can be told from its state.
+"""The public messages of a state that the record does not cover, as far as they can be told.
 
 A state does not mark what was public. So this goes by names, and leaves out each that is in doubt.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autogen_agentchat import messages as chat
@@ -25,12 +24,6 @@ from _state_persistence.saved_tree import Json, SavedState, with_metadata
 from _state_persistence.validation import setup_of
 
 from .._approvals.pausing_agent import PausingAgent
-from .._approvals.unfinished_turn import pending_if_unfinished
-from .._database.connections import state_of
-from .._database.reads import Chat, ChatRow, read_record
-from .._database.writes import ChatStore
-from .builder import Builder
-from .chat_errors import found
 from .public_stream import (
     WITH_A_MODEL,
     handoff_names,
@@ -42,51 +35,12 @@ from .public_stream import (
     words_of_a_thought,
 )
 from .reasoning import without_reasoning
-from .redaction import calls_without_keys, knowing_the_keys_of, words_without_keys
+from .redaction import knowing_the_keys_of, words_without_keys
 
+NO_CAPTION = "[see the image]"  # A handoff needs a text, and providers reject an empty one.
 # Any other class may have put inner messages beside its reply.
 _KNOWN = (*WITH_A_MODEL, UserProxyAgent)
 _Said = Iterator[tuple[str, str, list[Image]]]  # Each has its source, its words and its images.
-_PUBLIC_FIELDS = ("source", "content", "cut_off", "images")
-
-
-@dataclass(frozen=True)
-class View:
-    """What the person may see of a chat, at one moment."""
-
-    messages: list[Json]  # Each has a source and a content, and may have cut_off and images.
-    pending: list[Json]  # The calls that wait for a decision.
-    running: bool
-    version: int  # An edit has to name it.
-
-
-async def read_view(builder: Builder, chat: Chat) -> View:
-    """Return what the person may see of the chat. This does not wait for a turn."""
-    messages = None
-    while messages is None:  # Again, if the record was replaced between the two queries.
-        row = await found(chat)
-        if not row.is_recorded:
-            row, messages = await _read_the_state(builder, chat)
-        elif saves := await read_record(chat, row.revision):
-            messages = [_public_fields(message) for save in saves for message in save.messages]
-    pending = [] if row.is_running else row.pending  # A call that runs looks like one.
-    return View(messages, calls_without_keys(pending or []), bool(row.is_running), row.revision)
-
-
-async def _read_the_state(builder: Builder, chat: Chat) -> tuple[ChatRow, list[Json]]:
-    # To read a long state blocks the event loop, so other work gets a turn between two of them.
-    async with state_of(chat.engine).queue("state readers").first_place():
-        row = await found(chat, with_state=True)
-        async with builder.block(ChatStore(chat, row.state)) as tree:
-            row.pending = pending_if_unfinished(tree)
-            return row, await messages_in_the_state(tree)
-
-
-def _public_fields(message: Json) -> Json:
-    return {name: message[name] for name in _PUBLIC_FIELDS if name in message}
-
-
-# ---- A state that the record does not cover ----
 
 
 async def messages_in_the_state(tree: Node) -> list[Json]:
@@ -153,7 +107,8 @@ def _of_the_person(message: chat.BaseChatMessage) -> tuple[str, str, list[Image]
         return "user", _text_in(message.content), images_in(message.content)
     context = message.context if isinstance(message, chat.HandoffMessage) else []
     photos = [each.content for each in context if getattr(each, "source", None) == "user"]
-    return "user", message.to_text(), [image for each in photos for image in images_in(each)]
+    images = [image for each in photos for image in images_in(each)]
+    return "user", "" if images and message.to_text() == NO_CAPTION else message.to_text(), images
 
 
 def _text_in(parts: list[Any]) -> str:

@@ -25,10 +25,11 @@ from autogen_agentchat.agents import (
 from autogen_agentchat.base import Response
 from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core import Image
-from autogen_core.models import AssistantMessage
+from autogen_core.models import AssistantMessage, FunctionExecutionResult
 
 from _state_persistence.autogen_internals.agents import (
     handoff_texts_of,
+    kinds,
     model_client_of,
     using_model_client,
 )
@@ -38,11 +39,16 @@ from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates
 from _state_persistence.saved_tree import Json
 
-from .._approvals.unfinished_turn import WAITING, pending_calls, unfinished_agents
+from .._approvals.unfinished_turn import WAITING, is_a_refusal, pending_calls, unfinished_agents
 from .reasoning import ChunksWithoutReasoning, WatchedModel, thoughts_are_words, without_reasoning
-from .redaction import error_without_keys, start_of_a_key, words_without_keys
+from .redaction import error_without_keys, log_failure, start_of_a_key, words_without_keys
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
+_CAUGHT_ERRORS = {  # These agents give an error as their answer, which then starts so.
+    "OpenAIAgent": "Error generating response: ",
+    "FileSurfer": "File surfing error:",
+    "MultimodalWebSurfer": "Web surfing error:",
+}
 WITH_A_MODEL = (AssistantAgent, CodeExecutorAgent, SocietyOfMindAgent)
 
 
@@ -74,6 +80,7 @@ class PublicMessageFilter(ExitStack):
         self.has_decided = has_decided  # Then the person has seen the words of the paused reply.
         self.agents = handoff_names(tree)
         self.lone: _Speaker | None = None
+        self.callback(setattr, self, "lone", None)  # The two refer to each other.
 
     async def attach(self) -> None:
         if not self.tree.is_team:
@@ -126,13 +133,19 @@ class _Speaker:
         self.name = (inner := unwrapped(node)).name
         self.model, *self.inner_models = [output.watch_the_model_of(n.target) for n in inner.walk()]
         self.is_an_assistant = isinstance(inner.target, AssistantAgent)
+        self.failures: list[FunctionExecutionResult] = []  # Of its tools, and of its sub-agents'.
+        self.error_starts = tuple(
+            _CAUGHT_ERRORS[kind]
+            for n in inner.walk()
+            for kind in kinds(n.target) & _CAUGHT_ERRORS.keys()
+        )
         self.open_calls = len(unfinished_agents(node))  # While there is one, sub-agents speak.
         self.chunks = ChunksWithoutReasoning()
         self.held = ""  # What may be the start of an API key.
 
     def take(self, item: Any) -> None:
         """Take each item of the stream but the Response."""
-        _check(item)
+        self._check(item)
         if isinstance(item, chat.ModelClientStreamingChunkEvent):
             is_its_own = item.source == self.name and not self.open_calls
             if is_its_own and self.is_an_assistant and self.model.shows_words:
@@ -147,17 +160,31 @@ class _Speaker:
             self.open_calls -= 1
 
     def answer(self, message: chat.BaseChatMessage) -> None:
-        _check(message)
+        self._check(message)
         self._end_the_chunks()
         self.open_calls = 0
         beside = None
         if self.is_an_assistant and (self.model.has_replied or self.output.has_decided):
             beside = self.model.words
-        words = words_of(message, self.node, self.output.agents, beside)
+        words = words_of(message, self.node, self.output.agents, beside, self.failures)
         is_a_summary = isinstance(message, chat.ToolCallSummaryMessage)  # Of a sub-agent, perhaps.
         models = [self.model, *self.inner_models] if is_a_summary else [self.model]
         images = images_in(message.content) if isinstance(message, chat.MultiModalMessage) else []
         self.output.show(message.source, words, any(each.is_cut_off for each in models), images)
+
+    def _check(self, item: Any) -> None:
+        """Fail the turn at once, before a guarded tool's save could store this item."""
+        if isinstance(item, chat.ToolCallExecutionEvent):
+            for result in filter(_has_failed, item.content):
+                # AutoGen makes a sub-agent's model error a tool's result.
+                if error_without_keys(result.content) != result.content:
+                    raise RuntimeError(result.content)
+                log_failure(f"The tool {result.name}", RuntimeError(result.content))
+                self.failures.append(result)
+        if isinstance(item, chat.TextMessage) and item.content.startswith(self.error_starts):
+            raise RuntimeError(item.content.splitlines()[-1])
+        if not isinstance(item, chat.ModelClientStreamingChunkEvent):
+            reject_lone_surrogates(item.to_text())
 
     def _chunk(self, chunk: str) -> None:
         words = words_without_keys(self.held + self.chunks.take(chunk))
@@ -193,27 +220,25 @@ class _WatchedParticipant:
                 yield item
 
 
-def _check(item: Any) -> None:
-    """Fail the turn at once, before a guarded tool's save could store this item."""
-    if isinstance(item, chat.ToolCallExecutionEvent):
-        for result in item.content:  # AutoGen makes a sub-agent's model error a tool's result.
-            if result.is_error and error_without_keys(result.content) != result.content:
-                raise RuntimeError(result.content)
-    if not isinstance(item, chat.ModelClientStreamingChunkEvent):
-        reject_lone_surrogates(item.to_text())
+def _has_failed(result: FunctionExecutionResult) -> bool:
+    return bool(result.is_error) and not is_a_refusal(result)
 
 
 # ---- The words of a message ----
 
 
 def words_of(
-    message: chat.BaseChatMessage, node: Node, agents: set[str], beside: str | None = None
+    message: chat.BaseChatMessage,
+    node: Node,
+    agents: set[str],
+    beside: str | None = None,
+    failures: Sequence[FunctionExecutionResult] = (),
 ) -> str:
     """Return what is public of an answer. `beside` is what its model wrote beside a handoff."""
     if isinstance(node.target, UserProxyAgent):
         return message.to_text()
     if isinstance(message, chat.ToolCallSummaryMessage):  # It can hold a sub-agent's reasoning.
-        return _summary_without_reasoning(message, node)
+        return _public_summary(message, node, failures)
     if not isinstance(message, chat.HandoffMessage):
         return without_reasoning(message.to_text())
     if message.target in agents:
@@ -231,13 +256,26 @@ def words_of_a_thought(thought: str | None, node: Node) -> str:
     return without_reasoning(thought) if thought and is_words else ""
 
 
-def _summary_without_reasoning(summary: chat.ToolCallSummaryMessage, node: Node) -> str:
-    """Clean each answer on its own. An AgentTool or a TeamTool puts a name before each."""
+def _public_summary(
+    summary: chat.ToolCallSummaryMessage, node: Node, failures: Sequence[FunctionExecutionResult]
+) -> str:
+    """Take each tool's error and each sub-agent's reasoning out of the summary of a tool step."""
     names = "|".join(re.escape(each.name) for each in node.walk())
-    text = summary.content
+    text, own = summary.content, list(filter(_has_failed, summary.results))
+    if not all(result.content and result.content in text for result in own):
+        return f"The tool {own[0].name} failed."  # A formatter has changed the error's text.
+    errors = {
+        each.content: f"The tool {each.name} failed." for each in [*failures, *own] if each.content
+    }
     for result in summary.results:
-        pieces = re.split(rf"((?:\A|\n\n)(?:{names}): )", result.content)
-        text = text.replace(result.content, "".join(map(without_reasoning, pieces)))
+        if _has_failed(result):
+            public = errors[result.content]
+        else:  # An AgentTool or a TeamTool puts a name before each answer.
+            pieces = re.split(rf"((?:\A|\n\n)(?:{names}): )", result.content)
+            public = "".join(map(without_reasoning, pieces))
+            for error in errors if node.children else ():
+                public = public.replace(error, errors[error])
+        text = text.replace(result.content, public)
     return text
 
 
@@ -259,6 +297,8 @@ def _own_text_of(handoff: chat.HandoffMessage, node: Node) -> str:
 
 
 # ---- A public message, as the record holds it ----
+
+
 def public_message(source: str, words: str, images: Sequence[Image] = ()) -> Json:
     message: Json = {"source": source, "content": words}
     return {**message, "images": [image.data_uri for image in images]} if images else message

@@ -18,32 +18,27 @@ from .redaction import overlap
 _OPENS, _CLOSES = "<think>", "</think>"
 _BLOCK = rf"{_OPENS}.*?(?:{_CLOSES}|\Z)"
 _OPENING_BLOCKS = re.compile(rf"(?:\s*{_BLOCK})+\s*", re.DOTALL)
-_FENCE = re.compile(
-    r"[ \t>]*(?:(?:[-*+]|[0-9]+[.)]) +)?(`{3,}(?=[^`]*$)|~{3,})"
-)  # Also within a list.
-_AFTER_A_WORD = re.compile(rf"\w {_CLOSES}\s*\Z")
+_QUOTED = re.compile(
+    r"(`{3,}|~{3,}).*?(?:\1|\Z)|`[^`\n]*`"  # Code.
+    r"|[\"'“‘]</?think>[\"'”’]"
+    r"|(?<=\w )</think>(?= +\w|[.,;:!?)]|\Z)",  # A word of a sentence.
+    re.DOTALL,
+)
 
 
 def without_reasoning(text: str) -> str:
     """Return the text without a think block that opens it.
 
-    Some servers put <think> into the prompt. So this also takes out all before the first </think>
-    that ends a line outside a code fence.
+    Some servers put <think> into the prompt. So this also takes out all before a first </think>
+    that has no opening tag and is not quoted.
     """
     if opening := _OPENING_BLOCKS.match(text):
         return text[opening.end() :]
     if _CLOSES not in text:
         return text
-    lines, fence, has_an_opening = text.splitlines(keepends=True), "", False
-    for number, line in enumerate(lines):
-        # As a word of a sentence, it is quoted if it ends the reply, or if <think> was named too.
-        has_an_opening |= _OPENS in line
-        is_quoted = _AFTER_A_WORD.search(line) and (has_an_opening or line.endswith(_CLOSES))
-        if not fence and line.rstrip().endswith(_CLOSES) and not is_quoted:
-            return "".join(lines[number + 1 :]).lstrip()
-        if (mark := _FENCE.match(line)) and mark[1].startswith(fence):
-            fence = "" if fence else mark[1]
-    return text
+    unquoted = _QUOTED.sub(lambda quoted: " " * len(quoted[0]), text)
+    before, tag, after = unquoted.partition(_CLOSES)
+    return text[len(text) - len(after) :].lstrip() if tag and _OPENS not in before else text
 
 
 class ChunksWithoutReasoning:

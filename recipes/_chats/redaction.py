@@ -26,6 +26,7 @@ _LOGGERS = (
     "autogen_ext.tools.mcp._actor",
     "asyncio",  # It logs the error of a task that nobody awaited.
 )
+_PATH = re.compile(r".*/.*\.[A-Za-z0-9]{1,8}")  # Such as the "key" of a file in a bucket.
 _NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE)
 
 
@@ -103,7 +104,8 @@ def _longest_first(keys: list[str]) -> list[str]:
 
 
 def _environments_keys() -> list[str]:
-    return [os.environ[name].strip() for name in os.environ if name.endswith(("_KEY", "_TOKEN"))]
+    values = [os.environ[name].strip() for name in os.environ if name.endswith(("_KEY", "_TOKEN"))]
+    return [value for value in values if not _PATH.fullmatch(value)]
 
 
 def _keys_of(agent: Any) -> Iterator[object]:
@@ -116,7 +118,7 @@ def _keys_of(agent: Any) -> Iterator[object]:
         server = getattr(workbench, "server_params", None)
         settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
         for name, value in settings.items():
-            if _NAME_OF_A_KEY.fullmatch(name):
+            if _NAME_OF_A_KEY.fullmatch(name) and not _PATH.fullmatch(str(value)):
                 yield str(value).rpartition(" ")[2]  # Without a word such as Bearer.
 
 

@@ -1,55 +1,99 @@
-"""Stop a chat's turn, on whichever worker it runs."""
+"""Stop or dismiss a chat's turn, on whichever worker it runs, and abandon what it has left."""
 
-from typing import NoReturn
+import asyncio
+from contextlib import suppress
 
+from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.saved_tree import Json
 
-from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn
-from .._database.holds import Hold, holding, stop_holder
+from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn, calls_ended_between
+from .._database.connections import Queue, state_of
+from .._database.holds import Hold, holding, wait_for_holder
 from .._database.reads import Chat, ChatRow
-from .._database.writes import ChatStore, OvertakenError, SaveDetails, Writer, close_open_keys
+from .._database.stored_turns import StoredTurn
+from .._database.writes import ChatStore, SaveDetails, Writer, close_open_keys
 from .builder import Builder
-from .chat_errors import ChatError, UnfitTurnError, as_chat_error, found
+from .chat_errors import ChatError, UnfitTurnError, found, found_turns
 from .public_state import messages_in_the_state
+from .redaction import calls_without_keys
+from .view import is_shown
 
-STOPPED = "The turn was stopped."
+_BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() may hang.
 
 
-async def stop_turn(builder: Builder, chat: Chat, row: ChatRow) -> None:
-    """End the turn that runs or is unfinished in this row, and never a later one."""
-    ours = {row.holder, row.saved_by} - {None}
-    if row.holder:
-        await stop_holder(chat, row.holder)
+async def stop_turn(builder: Builder, chat: Chat) -> None:
+    """End the turn that runs, waits first or is unfinished now, and never a later one."""
+    await asyncio.sleep(0)  # A request that has just been started takes its place first.
+    async with arrivals(chat).first_place():
+        row, *_ = rows = await found_turns(chat)
+    live = [
+        each for each in rows if each.turn_holder == row.holder or (each.is_live and not row.holder)
+    ]
+    turn = next((each for each in live if each.turn_id), None)
+    holder = turn.turn_holder if turn else row.holder
+    is_an_edit = turn and turn.status is None and turn.request["replaces"] is not None
+    ours = {holder, None if is_an_edit else row.saved_by} - {None}  # An edit has saved nothing yet.
+    if turn:
+        await StoredTurn(chat, str(turn.turn_id), str(holder)).stop()
+    if holder:
+        await wait_for_holder(chat, holder)
     if (await found(chat)).saved_by in ours:
         async with holding(chat) as hold:
             if (row := await found(chat, with_state=True)).saved_by in ours:
-                await _give_up(builder, chat, row, hold)
+                await give_up(builder, row, hold)
 
 
-async def end_a_stopped_turn(builder: Builder, chat: Chat, hold: Hold) -> NoReturn:
-    """Abandon what the turn has stored, if the chat is still its own, and raise its answer."""
-    row = await found(chat, with_state=True)
-    if row.holder != hold.holder:
-        raise as_chat_error(OvertakenError())
-    await _give_up(builder, chat, row, hold)
-    raise ChatError(409, STOPPED)
+async def dismiss_turn(builder: Builder, chat: Chat, id: str) -> None:
+    """Remove a turn that has ended, and abandon what it has left unfinished."""
+    row = await shown_turn(chat, id)
+    if row.turn_is_running or not await StoredTurn(chat, id, str(row.turn_holder)).dismiss():
+        raise ChatError(409, "This is still being answered. Stop it first.")
+    if (await found(chat, turn=id)).status == "open":
+        async with holding(chat) as hold:
+            if (row := await found(chat, with_state=True, turn=id)).status == "open":
+                await give_up(builder, row, hold)
 
 
-async def _give_up(builder: Builder, chat: Chat, row: ChatRow, hold: Hold) -> None:
+async def shown_turn(chat: Chat, id: str) -> ChatRow:
+    """Return the row of one of the view's turns, or raise a 404."""
+    for row in await found_turns(chat):
+        if row.turn_id == id and is_shown(row):
+            return row
+    raise ChatError(404, "This message is no longer here. Reload the chat.", "No such turn.")
+
+
+def arrivals(chat: Chat) -> Queue:
+    """Return the queue in which this process stores the chat's requests, in their order."""
+    return state_of(chat.engine).queue("arrivals", chat.id_hash)
+
+
+async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:
     """Abandon the row's unfinished turn, if it has one."""
     if row.pending is None:
         return
     if builder.has_approvers and any(call["may_have_run"] for call in row.pending):
         return await close_open_keys(hold)  # Only they can tell what became of that call.
-    writer, outcome = Writer(chat, row, hold), SaveDetails(gives_up=True)
+    writer = Writer(hold, row)
+    details = SaveDetails(
+        None, [] if row.is_recorded else None, ended_calls(writer, None), gives_up=True
+    )
 
-    async def write(data: bytes, _is_last: bool) -> None:
-        await writer.save(data, None, outcome)
+    async def write(data: bytes, _is_last: bool = True) -> None:
+        await uninterrupted(writer.save(data, details))
 
-    try:
-        async with builder.block(ChatStore(chat, row.state, write)) as tree:
-            outcome.messages = [] if row.is_recorded else await messages_in_the_state(tree)
+    async def abandon() -> None:
+        async with builder.block(ChatStore(hold.chat, row.state, write)) as tree:
+            if not row.is_recorded:
+                details.messages = await messages_in_the_state(tree)
             await abandon_turn(tree)
-    except UnfitTurnError:
-        news: list[Json] | None = [] if row.is_recorded else None
-        await writer.save_a_block(abandon_in_the_snapshot(row.state), None, news, is_last=True)
+
+    with suppress(UnfitTurnError, asyncio.TimeoutError):
+        await asyncio.wait_for(abandon(), _BUILD_SECONDS)
+    if writer.is_unfinished:
+        await write(abandon_in_the_snapshot(row.state))
+
+
+def ended_calls(writer: Writer, unfinished_state: bytes | None) -> list[Json]:
+    """Return the calls that have ended since the writer's last save."""
+    earlier = writer.state if writer.is_unfinished else None
+    return calls_without_keys(calls_ended_between(earlier, unfinished_state))

@@ -1,271 +1,174 @@
-"""A served turn: wait, load, run, save."""
+"""A request from its arrival to its end: store it, wait for the chat, run it, note a failure."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, suppress
 
-from autogen_agentchat.base import TaskResult
-from autogen_agentchat.messages import (
-    BaseChatMessage,
-    HandoffMessage,
-    MultiModalMessage,
-    TextMessage,
-    ToolCallRequestEvent,
-)
-from autogen_agentchat.teams import Swarm
-from autogen_core import CancellationToken, Image
-from autogen_core.models import FunctionExecutionResult, UserMessage
+from autogen_core import CancellationToken
 
 from _state_persistence.autogen_internals.stopping import until_cancelled
-from _state_persistence.autogen_internals.teams import participant_names_of, thread_of
-from _state_persistence.command_line import check_reply
-from _state_persistence.errors import StateError
-from _state_persistence.live_tree import Node, Target
-from _state_persistence.repair import reject_lone_surrogates
+from _state_persistence.images import KeptImage
 from _state_persistence.saved_tree import Json
-from _state_persistence.snapshot import snapshot
-from _state_persistence.validation import check_can_go_back
 
-from .._approvals.guarded_run import run_guarded
-from .._approvals.unfinished_turn import (
-    abandon_turn,
-    deny_call,
-    has_begun_a_guarded_tool,
-    pending_if_unfinished,
-    unfinished_agents,
-    waiting_call,
-)
-from .._database.holds import holding
-from .._database.reads import Chat, ChatRow, read_record, read_row
-from .._database.writes import ChatStore, SaveDetails, Writer
+from .._database.connections import OUTAGES, POLL_SECONDS
+from .._database.holds import Hold, holding
+from .._database.reads import Chat, ChatRow, read_row
+from .._database.stored_turns import MAX_ENDED_TURNS, StoredTurn, remove_old_turns
+from .._database.writes import OvertakenError, Writer, create, set_title, title_of
 from .builder import Builder
-from .chat_errors import ChatError, as_chat_error, as_chat_errors, found, logged
-from .edits import BEGINS_A_TURN, check_edit, starting_state
-from .public_state import messages_in_the_state
-from .public_stream import Emit, PublicMessageFilter, public_message, without_images
-from .redaction import calls_without_keys, error_without_keys, words_without_keys
-from .requests import CLOSED_KEY, Request, answer_of
-from .stops import STOPPED, end_a_stopped_turn
+from .chat_errors import ChatError, as_chat_error, found, no_such_chat
+from .edits import check_edit
+from .public_stream import Emit
+from .requests import Request
+from .served_run import ServedRun
+from .stops import arrivals, give_up
+
+_WORDS_SECONDS = 1  # How often the words so far are stored.
+ACCEPTED = "accepted"  # The first event. A request that is refused at once does not get it.
 
 
-@dataclass
-class QueuedRequest:
-    """A request that waits for its chat's turn, or has it."""
+class ServedTurn:
+    """One try of a request, in this process."""
 
-    chat: Chat
-    request: Request
-    creates: bool  # Whether a chat that does not exist is first stored empty.
-    on_created: Callable[[], None]
-    stop: CancellationToken = field(default_factory=CancellationToken)
+    def __init__(self, builder: Builder, chat: Chat, request: Request, emit: Emit) -> None:
+        self.builder, self.chat, self.request, self.emit = builder, chat, request, emit
+        self.stop = CancellationToken()
+        self.hold = Hold(chat, self.stop.cancel)
+        self.stored = StoredTurn(chat, request.id, self.hold.holder)
+        self.run = ServedRun(request, emit)
+        self.other_turns = 0
 
+    async def answer(self, creates: bool) -> Json:
+        """Return the request's answer. With `creates`, a chat that does not exist is made."""
+        if (known := await self._arrive(creates)) is not None:
+            return known
+        self.emit(ACCEPTED, {})
+        async with AsyncExitStack() as stack:
+            try:
+                after = self.stored.wait_for_earlier_ones if self.other_turns else None
+                await until_cancelled(
+                    stack.enter_async_context(holding(self.chat, self.hold, after)), self.stop
+                )
+                return await self._take_the_turn()
+            except (Exception, asyncio.CancelledError) as error:
+                return self.run.answer or await self._end(error)  # Before the hold is let go.
 
-async def known_answer(builder: Builder, chat: Chat, request: Request) -> Json | None:
-    """Answer or refuse what needs no wait. Return None if answer() has to decide."""
-    row = await found(chat, key=request.key)
-    if row.is_running:
+    # ---- The arrival ----
+
+    async def _arrive(self, creates: bool) -> Json | None:
+        """Store the request, or return the answer that it has already. A refusal leaves nothing."""
+        queue, has_waited = arrivals(self.chat), False
+        while True:
+            async with queue.first_place():
+                if not (has_waited or self.request.is_a_retry):
+                    await self._prepare()
+                with queue.sharing_outages():
+                    row = await self._read_or_create(creates and not has_waited)
+                    if has_waited and self.request.is_a_retry and row.error:
+                        raise ChatError(**row.error)  # Two retries at once are one turn.
+                    if (known := await self._known_answer(row)) is not None:
+                        return known
+                    if await self._store(row):
+                        return None
+            self.emit(ACCEPTED, {})
+            has_waited = True
+            while (await found(self.chat, turn=self.request.id)).is_live:  # Another try of it.
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _prepare(self) -> None:
+        if self.request.images:
+            await asyncio.to_thread(self.request.prepare)
+        else:
+            self.request.prepare()
+
+    async def _read_or_create(self, creates: bool) -> ChatRow:
+        row = await read_row(self.chat, turn=self.request.id)
+        if row is None and creates:
+            await create(self.chat, b"")  # With no state yet, since build() can fail or hang.
+        return row or await found(self.chat, turn=self.request.id)
+
+    async def _known_answer(self, row: ChatRow) -> Json | None:
+        """Answer or refuse what needs no wait. Return None if the turn has to decide."""
+        request = self.request
+        if request.replaces is not None and row.status is None:
+            edit = await check_edit(self.builder, self.chat, row, request)
+            if request.images is None:
+                request.images = [
+                    KeptImage(url.partition(",")[2]) for url in edit.replaced.get("images", [])
+                ]
+                request.check_is_not_empty()
+        if not row.is_running:
+            return request.answer_without_a_turn(row)
         known = request.earlier_answer(row)
         return known if row.pending is None else None  # A call that runs looks like a pending one.
-    known = request.answer_without_a_turn(row)
-    if request.replaces is not None and row.status is None:
-        await check_edit(builder, chat, row, request)
-    return known
 
+    async def _store(self, row: ChatRow) -> bool:
+        self.other_turns = row.turn_count
+        if row.turn_count > MAX_ENDED_TURNS:
+            await remove_old_turns(self.chat)
+        if self.request.message is not None and row.title is None and row.message_count == 0:
+            await set_title(self.chat, title_of(self.request.message), only_if_missing=True)
+        return await self.stored.begin(self.request.as_stored())
 
-async def answer(builder: Builder, queued: QueuedRequest, emit: Emit) -> Json:
-    """Wait for the chat's turn, and take it."""
-    chat, request, stop = queued.chat, queued.request, queued.stop
-    try:
-        async with holding(chat, stop.cancel) as hold:
-            row = await read_row(chat, with_state=True, key=request.key)
-            if row is None and queued.creates:
-                save = Writer(chat, None, hold).save
-                await builder.store_empty(
-                    chat, lambda data: save(data, None, SaveDetails(), is_last=False)
-                )
-                queued.on_created()
-            row = row or await found(chat, with_state=True)
-            if (known := request.answer_without_a_turn(row)) is not None:
-                return known
-            try:
-                return await _ServedTurn(Writer(chat, row, hold), request, emit).take(
-                    builder, row, stop
-                )
-            except ChatError as error:
-                if error.status == 409 and stop.is_cancelled():
-                    await end_a_stopped_turn(builder, chat, hold)
-                raise
-    except ChatError as error:
-        if error.status not in (409, 502):
-            raise
-        # The chat may have been deleted, or another try with the same key may have been stored.
-        if (known := request.earlier_answer(await found(chat, key=request.key))) is None:
-            raise
-        return known
+    # ---- With the hold ----
 
-
-class _ServedTurn:
-    """Load, run and save, with the hold already taken."""
-
-    tree: Node
-
-    def __init__(self, writer: Writer, request: Request, emit: Emit) -> None:
-        self.writer, self.request, self.emit = writer, request, emit
-        self.unsaved: list[Json] = []  # The public messages that the record lacks.
-        self.reply, self.is_cut_off = "", False
-
-    async def take(self, builder: Builder, row: ChatRow, stop: CancellationToken) -> Json:
-        is_a_retry = row.status == "open"  # Then the state has its message or its decisions.
-        if self.request.replaces is not None and not is_a_retry:
-            state = await self._go_back(builder, row)
-        else:
-            state = row.state
-            await self._find_a_missing_title(row)
+    async def _take_the_turn(self) -> Json:
+        row = await found(self.chat, with_state=True, turn=self.request.id)
+        if (row.turn_holder, row.turn_status) != (self.hold.holder, "live"):
+            raise OvertakenError
+        if (known := self.request.answer_without_a_turn(row)) is not None:
+            await self.stored.remove()
+            return known
+        storing_words = asyncio.create_task(self._store_words())
         try:
-            async with builder.block(ChatStore(self.writer.chat, state, self._write)) as self.tree:
-                if self.request.replaces is not None and not is_a_retry:
-                    check_can_go_back(self.tree)
-                if not row.is_recorded:
-                    self.unsaved = await messages_in_the_state(self.tree)
-                if self.writer.is_unfinished and not unfinished_agents(self.tree):
-                    await self._give_up()  # `load` has dropped the turn, with its agent.
-                    if is_a_retry:
-                        raise ChatError(409, CLOSED_KEY)
-                await self._run(None if is_a_retry else await self._begin(), stop)
-        except ChatError:
-            raise
-        except Exception as error:
-            raise as_chat_error(error, self.writer.revision != row.revision) from error
-        return answer_of(self.reply, self.is_cut_off, pending_if_unfinished(self.tree))
+            writer = Writer(self.hold, row, self.stored)
+            await until_cancelled(self.run.run(self.builder, writer, row), self.stop)
+        finally:
+            storing_words.cancel()
+        assert self.run.answer
+        return self.run.answer
 
-    # ---- Before the run ----
+    async def _store_words(self) -> None:
+        stored: list[Json] = []
+        while True:
+            await asyncio.sleep(_WORDS_SECONDS)
+            async with self.run.saving:
+                if (words := self.run.words()) != stored:
+                    with suppress(*OUTAGES):  # The turn's save reports an outage that lasts.
+                        await self.stored.write_words(words)
+                        stored = words
 
-    async def _go_back(self, builder: Builder, row: ChatRow) -> bytes:
-        """Return the state from which an edit starts. The chat stays as it is until a save."""
-        edit = await check_edit(builder, self.writer.chat, row, self.request)
-        state = await starting_state(self.writer.chat, row, edit)
-        self.writer.go_back(edit.revision, state)
-        self.writer.note_title(edit.earlier)
-        self.unsaved = edit.unsaved
-        return state
+    # ---- A turn that ends with no answer ----
 
-    async def _find_a_missing_title(self, row: ChatRow) -> None:
-        """Read the title from the record, for a chat that was migrated or begun by db_session."""
-        if row.is_recorded and row.title is None:
-            saves = await read_record(self.writer.chat, row.revision) or []
-            self.writer.note_title([message for save in saves for message in save.messages])
-
-    async def _begin(self) -> BaseChatMessage | None:
-        """Apply the request to the target, and return the task, if it is a message."""
-        tree, request = self.tree, self.request
-        request.check_fits(pending_if_unfinished(tree) or [])
-        for decision in request.decisions:
-            if decision.approve:
-                waiting_call(tree, decision.id).approve()
-            else:
-                deny_call(waiting_call(tree, decision.id), decision.reason)
-        if request.message is None:
-            return None
-        if unfinished_agents(tree):
-            await self._give_up()
-        message = public_message("user", request.message, request.images)
-        self.unsaved.append({**message, BEGINS_A_TURN: True})
-        return await _task(tree.target, request.message, list(request.images))
-
-    async def _give_up(self) -> None:
-        await abandon_turn(self.tree)
-        await self._save(
-            await snapshot(self.tree.target), SaveDetails(gives_up=True), is_last=False
-        )
-
-    # ---- The run ----
-
-    async def _run(self, task: BaseChatMessage | None, stop: CancellationToken) -> None:
+    async def _end(self, cause: BaseException) -> Json:
+        """Note what became of the request, and raise that, unless another try has answered it."""
+        was_told_to_stop = isinstance(cause, asyncio.CancelledError) and self.stop.is_cancelled()
+        error, known = as_chat_error(OvertakenError() if was_told_to_stop else cause), None
         try:
-            result = await until_cancelled(self._watch_a_run(task), stop)
-            _check_has_an_outcome(result, goes_on=task is None, has_words=bool(self.reply))
-        except asyncio.CancelledError:
-            if not stop.is_cancelled():
-                raise
-            raise ChatError(409, STOPPED) from None
-        except StateError:  # Of a save or a check, and not of the model.
-            raise
-        except Exception as error:
-            failure = ChatError(502, f"The model call failed. {self._what_is_stored()}")
-            raise logged(failure, "The model call", error) from error
+            if error.status in (409, 502):
+                row = await found(self.chat, with_state=True, turn=self.request.id)
+                if (known := self.request.earlier_answer(row)) is not None:
+                    return known
+                if row.turn_id is None and not self.hold.is_held:
+                    raise no_such_chat()  # It was deleted, and made again.
+                if (row.turn_holder, row.turn_status) == (self.hold.holder, "stopped"):
+                    error = ChatError(409, "The answer was stopped.", "The turn was stopped.")
+                    await self._give_up(row)
+            raise error
+        finally:
+            await (self.stored.remove() if known else self._store_the_failure(error))
 
-    def _what_is_stored(self) -> str:
-        if not self.writer.is_unfinished:
-            return "Nothing was stored."
-        if self.request.key is None:
-            return "The turn is stored as unfinished. The next message abandons it."
-        return "The turn is stored as unfinished. To go on, send the same request with its key."
+    async def _give_up(self, row: ChatRow) -> None:
+        is_an_edit = self.request.replaces is not None and not self.run.has_saved
+        if row.holder == self.hold.holder and not is_an_edit:
+            await give_up(self.builder, row, self.hold)
 
-    async def _watch_a_run(self, task: BaseChatMessage | None) -> TaskResult:
-        with PublicMessageFilter(self.tree, self._show, bool(self.request.decisions)) as public:
-            await public.attach()
-            result = await run_guarded(
-                self.tree, task, public.take, _censored, output_task_messages=False
-            )
-            public.end(result.messages, result.stop_reason)
-            return result
-
-    def _show(self, name: str, data: Json) -> None:
-        if name == "message":
-            if not (data["content"].strip() or "images" in data):
-                self.is_cut_off |= "cut_off" in data  # It may have ended before its first word.
-                return
-            reject_lone_surrogates(data["content"])
-            self.reply, self.is_cut_off = data["content"], "cut_off" in data
-            # A user proxy can have the person's name.
-            self.unsaved.append(
-                {**data, BEGINS_A_TURN: False} if data["source"] == "user" else data
-            )
-        self.emit(name, without_images(data))
-
-    # ---- Saves ----
-
-    async def _write(self, state: bytes, is_last: bool) -> None:
-        served = SaveDetails(key=self.request.stored_key)
-        if is_last:
-            served.reply, served.is_cut_off = self.reply, self.is_cut_off
-        with as_chat_errors():
-            await self._save(state, served, is_last)
-
-    async def _save(self, state: bytes, served: SaveDetails, is_last: bool) -> None:
-        served.messages = self.unsaved
-        served.tool_has_begun = has_begun_a_guarded_tool(self.tree)
-        if pending := pending_if_unfinished(self.tree):
-            pending = calls_without_keys(pending)
-        await self.writer.save(state, pending, served, is_last=is_last)
-        self.unsaved = []
-
-
-async def _task(target: Target, text: str, images: list[Image]) -> BaseChatMessage:
-    """Return the person's message. A swarm that has handed off to them needs a handoff back."""
-    if isinstance(target, Swarm):
-        thread = reversed(await thread_of(target))
-        last = next((each for each in thread if isinstance(each, HandoffMessage)), None)
-        if last and last.target not in participant_names_of(target):
-            photos = [UserMessage(source="user", content=[*images])] if images else []
-            return HandoffMessage(
-                source="user", target=last.source, content=text, context=[*photos]
-            )
-    if images:  # Providers reject an empty part of text.
-        return MultiModalMessage(
-            source="user", content=[text, *images] if text.strip() else [*images]
+    async def _store_the_failure(self, error: ChatError) -> None:
+        has_saved = self.run.has_saved or (self.request.is_a_retry and self.request.message is None)
+        if self.request.message is None and not has_saved:  # A decision is no message.
+            return await self.stored.remove()
+        stored = {"status": error.status, "words": str(error), "detail": error.detail}
+        await self.stored.fail(
+            stored, self.run.words(), None if has_saved else self.request.replaces
         )
-    return TextMessage(source="user", content=text)
-
-
-def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
-    """Mend a result that would fail the turn, since a guarded tool's has to be stored."""
-    without_keys = error_without_keys if result.is_error else words_without_keys
-    content = without_keys(result.content).encode(errors="replace").decode()
-    return result.model_copy(update={"content": content})
-
-
-def _check_has_an_outcome(result: TaskResult, goes_on: bool, has_words: bool) -> None:
-    """Fail the turn for an empty reply, but only if there is nothing else to lose."""
-    ran_a_tool = any(isinstance(each, ToolCallRequestEvent) for each in result.messages)
-    if result.messages and not (goes_on or has_words or ran_a_tool):
-        check_reply(result.messages)
+        if self.other_turns >= MAX_ENDED_TURNS:
+            await remove_old_turns(self.chat)

@@ -33,6 +33,7 @@ OUTAGES = (
 # A turn that meets an outage has one long wait and up to two short ones, all within 30 seconds.
 LONG_SECONDS = 20.0
 SHORT_SECONDS = 3.0
+POLL_SECONDS = 0.05
 _TICK_SECONDS = 0.5
 COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
 _READ_ONLY, _NOT_SERIALIZABLE = "25006", "40001"  # PostgreSQL's codes for these errors.
@@ -190,9 +191,11 @@ async def limited(
         raise
 
 
-def has_just_failed(engine: AsyncEngine) -> bool:
-    """Return whether the engine has met an outage within the last long wait."""
-    return time.monotonic() - state_of(engine).last_outage < LONG_SECONDS
+async def write_if_possible(engine: AsyncEngine, statement: sql.Executable) -> None:
+    """Run a statement that cleans up. Ignore an error, and wait only briefly after an outage."""
+    has_just_failed = time.monotonic() - state_of(engine).last_outage < LONG_SECONDS
+    with suppress(sql.exc.SQLAlchemyError):
+        await execute(engine, statement, seconds=SHORT_SECONDS if has_just_failed else None)
 
 
 # ---- Connections, with no time limit ----

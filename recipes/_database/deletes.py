@@ -14,7 +14,7 @@ from .connections import NOW, execute, insert, is_postgresql, transact
 from .holds import Hold
 from .migrations import prepare_tables
 from .reads import Chat
-from .tables import BESIDE_A_SESSION, HOLDS, SESSIONS, is_orphan
+from .tables import BESIDE_A_SESSION, HOLDS, SESSIONS, TURNS, is_orphan
 
 _BATCH = 500
 _PAUSE_SECONDS = 0.12  # SQLite's waiting writers sleep for up to 0.1 s at a time.
@@ -48,7 +48,10 @@ async def expire(engine: AsyncEngine, idle_seconds: float) -> int:
     # A killed worker's hold shows a turn too, so it has to be as old as an idle chat.
     await execute(engine, HOLDS.delete().where(HOLDS.c.expires < cutoff))
 
-    deleted, is_idle = 0, SESSIONS.c.used < cutoff
+    has_a_request = sql.exists().where(
+        TURNS.c.id_hash == SESSIONS.c.id_hash, TURNS.c.expires >= cutoff
+    )
+    deleted, is_idle = 0, (SESSIONS.c.used < cutoff) & ~has_a_request
     async for id_hashes in _batches(engine, is_idle):
         deleted += await _delete(engine, id_hashes, is_idle)
     return deleted

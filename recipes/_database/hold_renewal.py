@@ -1,4 +1,4 @@
-"""A thread that renews an engine's holds, and listens for stops.
+"""A thread that renews an engine's holds and stored turns, and listens for stops.
 
 It has an event loop and a connection of its own. So it waits neither behind the worker's requests,
 nor for the engine's pool, nor for the default threads, in which host names are looked up.
@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from . import connections
 from .connections import NOW, NoAnswerError, execute, is_locked, state_of, within
-from .tables import HOLDS
+from .tables import HOLDS, TURNS
 
 HOLD_SECONDS = 10.0
 RENEW_SECONDS = 2.0
@@ -30,7 +30,7 @@ class RenewedHold:
 
     id_hash: str
     holder: str
-    on_stop: Callable[[], None] | None
+    on_stop: Callable[[], None] | None  # Only while a served turn waits or runs.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     # Held while the thread uses the engine itself, so that nothing of ours runs on after the block.
     engine_in_use: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -38,7 +38,7 @@ class RenewedHold:
 
     def stop(self) -> None:
         """Tell the turn to stop, unless it has ended. Call it in the hold's own event loop."""
-        if self.is_active and self.on_stop:
+        if self.on_stop:
             self.on_stop()
 
 
@@ -72,10 +72,10 @@ async def _renew_and_listen(engine: AsyncEngine) -> None:
         # An error is no reason to stop a block: its save checks the hold, and a hold expires.
         if time.monotonic() - renewed >= RENEW_SECONDS:
             with suppress(Exception):
-                await renewer.renew([hold for hold in holds if hold.is_active])
+                await renewer.renew([hold for hold in holds if hold.is_active or hold.on_stop])
                 renewed = time.monotonic()
         with suppress(Exception):
-            await renewer.listen([hold for hold in holds if hold.is_active and hold.on_stop])
+            await renewer.listen([hold for hold in holds if hold.on_stop])
     await renewer.close()
 
 
@@ -95,20 +95,30 @@ class _Renewer:
         self.own: AsyncEngine | None = None
 
     async def renew(self, holds: list[RenewedHold]) -> None:
-        """Make the holds last longer."""
-        if holds:
-            mine = sql.select(HOLDS.c.id_hash).where(_is_one_of(holds))
-            mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
-            renew = HOLDS.update().where(HOLDS.c.id_hash.in_(mine))
-            await self._execute(renew.values(expires=NOW + HOLD_SECONDS), holds)
+        """Make the holds, and the rows of their turns, last longer."""
+        active, served = [h for h in holds if h.is_active], [h for h in holds if h.on_stop]
+        for table, some in ((HOLDS, active), (TURNS, served)):
+            if some:
+                mine = sql.select(table.c.holder).where(_is_one_of(table, some))
+                mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
+                renew = table.update().where(
+                    _is_one_of(table, some), table.c.holder.in_(mine.correlate(None))
+                )
+                await self._execute(renew.values(expires=NOW + HOLD_SECONDS), some)
 
     async def listen(self, holds: list[RenewedHold]) -> None:
-        """Stop each turn whose hold is stopped or gone, since it can store nothing more."""
+        """Stop each turn that was stopped or has lost its row or its hold. It can store nothing."""
         if holds:
-            query = sql.select(HOLDS.c.holder).where(_is_one_of(holds), ~HOLDS.c.is_stopped)
-            may_go_on = set((await self._execute(query, holds)).scalars())
+            active = {hold for hold in holds if hold.is_active}
+            has_a_hold = sql.exists().where(
+                HOLDS.c.id_hash == TURNS.c.id_hash, HOLDS.c.holder == TURNS.c.holder
+            )
+            query = sql.select(TURNS.c.holder, has_a_hold).where(
+                _is_one_of(TURNS, holds), TURNS.c.status == "live"
+            )
+            live = dict((await self._execute(query, holds)).all())
             for hold in holds:
-                if hold.holder not in may_go_on:
+                if hold.holder not in live or (hold in active and not live[hold.holder]):
                     hold.loop.call_soon_threadsafe(hold.stop)
 
     async def _execute(self, statement: sql.Executable, holds: list[RenewedHold]) -> Any:
@@ -120,7 +130,7 @@ class _Renewer:
             )
             return await execute(self.own, statement, seconds=HOLD_SECONDS / 2)
         except Exception as error:
-            hold = next((each for each in holds if each.is_active), None)
+            hold = next((each for each in holds if each.is_active or each.on_stop), None)
             if hold is None or is_locked(self.engine, error):
                 raise
             # A database in memory, or a full server, has no further connection.
@@ -142,6 +152,6 @@ class _Renewer:
                 await within(connections.SHORT_SECONDS, self.own.dispose())
 
 
-def _is_one_of(holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
+def _is_one_of(table: sql.Table, holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
     id_hashes, holders = [hold.id_hash for hold in holds], [hold.holder for hold in holds]
-    return HOLDS.c.id_hash.in_(id_hashes) & HOLDS.c.holder.in_(holders)
+    return table.c.id_hash.in_(id_hashes) & table.c.holder.in_(holders)

@@ -7,8 +7,8 @@ instead: a row that says who works on the chat, and that expires unless it is re
 import asyncio
 import secrets
 import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -16,32 +16,41 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.errors import NESTED, StateError
 
-from . import connections, hold_renewal
-from .connections import NOW, NoAnswerError, execute, has_just_failed, insert, state_of, upsert
+from . import hold_renewal
+from .connections import (
+    NOW,
+    POLL_SECONDS,
+    NoAnswerError,
+    execute,
+    insert,
+    state_of,
+    upsert,
+    write_if_possible,
+)
 from .hold_renewal import RenewedHold, renewing
 from .migrations import prepare_tables
 from .reads import Chat
 from .tables import HOLDS
 
-_POLL_SECONDS = 0.05
 _HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakKeyDictionary()
 
 
 @asynccontextmanager
-async def holding(chat: Chat, on_stop: Callable[[], None] | None = None) -> AsyncIterator["Hold"]:
-    """Wait for the chat's turn, and keep it until the block ends.
-
-    `on_stop` is called when the turn is stopped, or has lost its hold to a delete or another turn.
-    """
+async def holding(
+    chat: Chat, hold: "Hold | None" = None, after: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator["Hold"]:
+    """Wait for the chat's turn, and keep it until the block ends. `after` is a further wait."""
     await prepare_tables(chat.engine)
     open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
     await _check_is_not_nested(chat, open_holds)
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    queue, hold = state_of(chat.engine).queue("hold", chat.id_hash), Hold(chat, on_stop)
-    async with queue.first_place(), renewing(chat.engine, hold.renewed):
+    queue, hold = state_of(chat.engine).queue("hold", chat.id_hash), hold or Hold(chat)
+    async with renewing(chat.engine, hold.renewed), queue.first_place():
         open_holds.append(hold)
         try:
             with queue.sharing_outages():
+                if after:
+                    await after()
                 await hold.take()
             yield hold
         finally:
@@ -60,18 +69,17 @@ async def _check_is_not_nested(chat: Chat, open_holds: list["Hold"]) -> None:
 
 
 class Hold:
-    """One turn's right to write a chat. Each write checks that its row is still there."""
+    """One turn's right to write a chat. Each write checks that its row is still there.
+
+    A served turn has `on_stop`. It is called if the turn is stopped, or loses its hold or its row.
+    """
 
     def __init__(self, chat: Chat, on_stop: Callable[[], None] | None = None) -> None:
         self.chat, self.holder = chat, secrets.token_hex(16)
         self.renewed = RenewedHold(chat.id_hash, self.holder, on_stop)
         self.is_held = False
         self.is_mine = chat.owns(HOLDS) & (HOLDS.c.holder == self.holder)
-        self._row = {
-            "holder": self.holder,
-            "expires": NOW + hold_renewal.HOLD_SECONDS,
-            "is_stopped": False,
-        }
+        self._row = {"holder": self.holder, "expires": NOW + hold_renewal.HOLD_SECONDS}
 
     async def take(self) -> None:
         """Wait until the chat is free, and take it."""
@@ -99,27 +107,15 @@ class Hold:
         engine = self.chat.engine
         await execute(engine, upsert(engine, HOLDS, self.chat.id_hash, **self._row))
 
-    async def confirm(self, connection: AsyncConnection, lets_go: bool, gives_up: bool) -> bool:
-        """Return whether this turn may still write, and lock its hold for the transaction.
-
-        A turn that listens for stops may, after one, only give up what it has stored.
-        """
-        may_write = self.is_mine
-        if self.renewed.on_stop and not gives_up:
-            may_write &= ~HOLDS.c.is_stopped
+    async def confirm(self, connection: AsyncConnection, lets_go: bool) -> bool:
+        """Return whether this turn still has the hold, and lock that for the transaction."""
         change = HOLDS.delete() if lets_go else HOLDS.update().values(expires=self._row["expires"])
-        if not (await connection.execute(change.where(may_write))).rowcount:
-            self.renewed.stop()  # Sooner than the thread that listens would.
-            return False
-        self.renewed.is_active = not lets_go  # A worker that freezes now must lose its hold.
-        return True
+        return bool((await connection.execute(change.where(self.is_mine))).rowcount)
 
     async def let_go(self) -> None:
         """Free the chat. If that fails, the hold expires."""
-        self.renewed.is_active, engine = False, self.chat.engine
-        seconds = connections.SHORT_SECONDS if has_just_failed(engine) else None
-        with suppress(sql.exc.SQLAlchemyError):
-            await execute(engine, HOLDS.delete().where(self.is_mine), seconds=seconds)
+        self.renewed.is_active = False
+        await write_if_possible(self.chat.engine, HOLDS.delete().where(self.is_mine))
 
 
 async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:
@@ -130,19 +126,14 @@ async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:
     expired_for = 0.0
     # After an outage every hold has expired, so a living holder first gets time to renew.
     while expired_for <= 1.5 * hold_renewal.RENEW_SECONDS:
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
         if (has_expired := (await execute(chat.engine, query)).scalar()) is None:
             return
-        expired_for = expired_for + _POLL_SECONDS if has_expired else 0
+        expired_for = expired_for + POLL_SECONDS if has_expired else 0
 
 
-async def stop_holder(chat: Chat, holder: str) -> None:
-    """Stop the holder's turn, and return once it can store nothing more.
-
-    A turn that does not listen for stops ends by itself.
-    """
-    is_its = chat.owns(HOLDS) & (HOLDS.c.holder == holder)
-    await execute(chat.engine, HOLDS.update().where(is_its).values(is_stopped=True))
+async def wait_for_holder(chat: Chat, holder: str) -> None:
+    """Return once this holder has let go or has lost the chat, and so can store nothing more."""
     await _wait_until_free(chat, holder)
     # A worker that is frozen or cut off has not let go, and could renew its hold later.
-    await execute(chat.engine, HOLDS.delete().where(is_its))
+    await execute(chat.engine, HOLDS.delete().where(chat.owns(HOLDS), HOLDS.c.holder == holder))

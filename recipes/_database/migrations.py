@@ -23,13 +23,13 @@ from .connections import (
     transaction,
 )
 from .tables import (
-    BESIDE_A_SESSION,
     HOLDS,
     MIGRATIONS,
     RECORDS,
     REPLIES,
     SESSIONS,
     TABLES,
+    TURNS,
     is_orphan,
     stored_columns,
 )
@@ -105,6 +105,8 @@ async def _lock_out_other_workers(connection: AsyncConnection) -> None:
 
 def _migrate(connection: sql.Connection) -> None:
     version = _stored_version(connection)  # Another worker may have been first.
+    if version < 2 and (columns := stored_columns(connection, TURNS.name)):
+        _check_has_columns(TURNS.name, columns, TURNS.columns.keys())
     if version == 0:
         _check_is_unversioned_and_ours(connection)
     if stored_columns(connection, SESSIONS.name):
@@ -201,7 +203,7 @@ def _merge_the_seven_tables(connection: sql.Connection) -> None:
     for marker, status in _MARKERS.items():
         is_marked = REPLIES.c.reply == marker
         connection.execute(REPLIES.update().where(is_marked).values(status=status, reply=b""))
-    for table in BESIDE_A_SESSION:  # A delete removed a chat only from the tables that it knew.
+    for table in (REPLIES, RECORDS):  # A delete removed a chat only from the tables that it knew.
         connection.execute(table.delete().where(is_orphan(table)))
     for index in SESSIONS.indexes:
         index.create(connection)
@@ -269,6 +271,22 @@ def _value(
     return sql.select(column).where(condition).correlate(SESSIONS).scalar_subquery()
 
 
+# ---- Migration 2: from the tables of version 2.0. _migrate() adds the missing agent_turns. ----
+
+
+def _add_counts_and_calls(connection: sql.Connection) -> None:
+    for column in (RECORDS.c.message_count, RECORDS.c.calls):
+        if column.name not in stored_columns(
+            connection, RECORDS.name
+        ):  # Migration 1 adds them too.
+            _alter_table(
+                connection, RECORDS, f"ADD COLUMN {CreateColumn(column).compile(connection)}"
+            )
+
+
 # Migration n stands at place n, counted from 1. Tables with no version are at version 0.
-_MIGRATIONS: list[Callable[[sql.Connection], None]] = [_merge_the_seven_tables]
+_MIGRATIONS: list[Callable[[sql.Connection], None]] = [
+    _merge_the_seven_tables,
+    _add_counts_and_calls,
+]
 _VERSION = len(_MIGRATIONS)

@@ -7,7 +7,7 @@ import asyncio
 import hashlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from _state_persistence.saved_tree import Json, to_json
 
 from .connections import NOW, execute
 from .migrations import prepare_tables
-from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, KeyStatus
+from .tables import HOLDS, IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS, KeyStatus
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -29,6 +29,7 @@ else:
 _MAX_WINDOW_BITS = 30  # Enough for two states of the largest size.
 
 
+_JSON_COLUMNS = ("pending", "error", "words", "request")
 _NO_TEXT = b"\xff"  # No UTF-8 has this byte, so no text has the hash of bytes that begin with it.
 
 
@@ -96,63 +97,91 @@ def _title(stored: str | None) -> str | None:
 
 @dataclass
 class ChatRow:
-    """All that is known of a chat at one moment."""
+    """All that is known of a chat, and of one request to it, at one moment."""
 
     revision: int
-    state: bytes  # Empty unless it was asked for, since it can be large.
     title: str | None
     is_recorded: bool  # Whether the record of public messages covers this state.
+    message_count: int | None  # None unless the record has it.
     pending: list[Json] | None  # None unless a turn is unfinished.
     saved_by: str | None  # The holder that saved the unfinished turn.
     holder: str | None
     is_running: bool  # Whether there is a hold that has not expired.
-    status: KeyStatus | None  # These four are of the Idempotency-Key, if it is stored.
+    turn_count: int  # Of its rows in agent_turns.
+    # These are of the request's idempotency key, if it is stored.
+    status: KeyStatus | None
     content_hash: str | None
     reply: bytes | None
     is_cut_off: bool | None
+    # These are of the request's row in agent_turns, if it has one.
+    turn_id: str | None
+    turn_holder: str | None
+    turn_status: str | None
+    is_live: bool | None
+    position: int | None
+    tool_has_begun: bool | None
+    error: Json | None
+    # These can be large, so they are read only if they are asked for.
+    words: list[Json] = field(default_factory=list)
+    request: Json = field(default_factory=dict)
+    state: bytes = b""  # Also empty in a new chat whose first turn has not begun.
+
+    @property
+    def turn_is_running(self) -> bool:
+        return bool(self.is_running) and self.holder == self.turn_holder
 
 
-async def read_row(
-    chat: Chat, *, with_state: bool = False, key: str | None = None
-) -> ChatRow | None:
-    """Return the chat's row, with what is stored under this Idempotency-Key, or None."""
+async def read_row(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow | None:
+    """Return the chat's row, with what is stored of the request that has this id, or None."""
+    return next(iter(await _read_rows(chat, _row_query(with_state, False), turn)), None)
+
+
+async def read_turns(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
+    """Return the chat's row once for each stored request, oldest first, or once if it has none."""
+    return await _read_rows(chat, _row_query(with_state, True))
+
+
+async def _read_rows(chat: Chat, query: sql.Executable, turn: str = "") -> list[ChatRow]:
     await prepare_tables(chat.engine)
-    query = _row_query(with_state)
-    values = {"id_hash": chat.id_hash, "key_hash": "" if key is None else hash_of(key)}
-    if (found := (await execute(chat.engine, query, values)).mappings().first()) is None:
-        return None
-    fields = {"state": b"", **found}
-    fields["pending"] = found["pending"] and json.loads(found["pending"])
-    fields["title"] = _title(found["title"])
-    return ChatRow(**fields)
+    rows = []
+    for found in (
+        await execute(chat.engine, query, {"id_hash": chat.id_hash, "turn": turn})
+    ).mappings():
+        decoded = {name: json.loads(found[name]) for name in _JSON_COLUMNS if found.get(name)}
+        rows.append(ChatRow(**{**found, **decoded, "title": _title(found["title"])}))
+    return rows
 
 
 @cache  # To build it takes longer than to run it.
-def _row_query(with_state: bool) -> sql.Executable:
-    session = SESSIONS.c
-    is_recorded = sql.exists().where(
-        RECORDS.c.id_hash == session.id_hash,
-        RECORDS.c.revision == session.revision,
-        RECORDS.c.state_size == sql.func.length(session.state),
+def _row_query(with_state: bool, with_each_turn: bool) -> sql.Executable:
+    session, record, turn, others = SESSIONS.c, RECORDS.c, TURNS.c, TURNS.alias()
+    id: Any = turn.id if with_each_turn else sql.bindparam("turn")
+    covers_the_state = (record.revision == session.revision) & (
+        record.state_size == sql.func.length(session.state)
     )
-    is_the_key = REPLIES.c.key_hash == sql.bindparam("key_hash")
-    tables = SESSIONS.outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
-    tables = tables.outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & is_the_key)
+    tables = (
+        SESSIONS.outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
+        .outerjoin(RECORDS, (record.id_hash == session.id_hash) & covers_the_state)
+        .outerjoin(TURNS, (turn.id_hash == session.id_hash) & (turn.id == id))
+        .outerjoin(REPLIES, (REPLIES.c.id_hash == session.id_hash) & (REPLIES.c.key_hash == id))
+    )
+    turn_count = sql.select(sql.func.count()).where(others.c.id_hash == session.id_hash)
     query = sql.select(
-        session.revision,
-        session.title,
-        is_recorded.label("is_recorded"),
-        session.pending,
-        session.saved_by,
+        *session["revision", "title", "pending", "saved_by"],
+        record.revision.is_not(None).label("is_recorded"),
+        record.message_count,
         HOLDS.c.holder,
         sql.func.coalesce(HOLDS.c.expires > NOW, False).label("is_running"),
-        REPLIES.c.status,
-        REPLIES.c.content_hash,
-        REPLIES.c.reply,
-        REPLIES.c.is_cut_off,
+        turn_count.scalar_subquery().label("turn_count"),
+        *REPLIES.c["status", "content_hash", "reply", "is_cut_off"],
+        *(turn[name].label(f"turn_{name}") for name in ("id", "holder", "status")),
+        IS_LIVE.label("is_live"),
+        *turn["position", "tool_has_begun", "error"],
+        *([turn.words, turn.request] if with_each_turn else []),
         *([session.state] if with_state else []),
     )
-    return query.select_from(tables).where(session.id_hash == sql.bindparam("id_hash"))
+    query = query.select_from(tables).where(session.id_hash == sql.bindparam("id_hash"))
+    return query.order_by(turn.number, turn.id) if with_each_turn else query
 
 
 # ---- Many chats ----
@@ -212,19 +241,34 @@ async def waiting_chats(engine: AsyncEngine) -> list[Json]:
 class Save(NamedTuple):
     revision: int
     messages: list[Json]
+    calls: list[Json]  # Of the tools that need approval, those that have ended.
+    message_count: int | None
     tool_has_begun: bool  # A guarded one, in the turn of this save.
 
 
-async def read_record(chat: Chat, revision: int) -> list[Save] | None:
-    """Return the saves up to the revision, or None if they were replaced meanwhile."""
-    record = RECORDS.c
-    query = sql.select(record.revision, record.messages, record.tool_has_begun)
+async def read_record(chat: Chat, revision: int, start: int = 0) -> list[Save] | None:
+    """Return the saves up to the revision, or None if they were replaced meanwhile.
+
+    Saves that hold only some of the first `start` messages may come without those.
+    """
+    record, earlier = RECORDS.c, RECORDS.alias()
+    last_skipped = sql.select(sql.func.coalesce(sql.func.max(earlier.c.revision), -1))
+    last_skipped = last_skipped.where(
+        earlier.c.id_hash == chat.id_hash,
+        earlier.c.message_count <= start,
+        earlier.c.revision <= revision,
+    )
+    messages = sql.case((record.revision > last_skipped.scalar_subquery(), record.messages))
+    query = sql.select(
+        record.revision, messages, *record["calls", "message_count", "tool_has_begun"]
+    )
     query = query.where(chat.owns(RECORDS), record.revision <= revision).order_by(record.revision)
     rows = (await execute(chat.engine, query)).all()
     if not rows or rows[-1].revision != revision:
         return None
-    lists = json.loads(b"[" + b",".join(row.messages for row in rows) + b"]")  # One call is faster.
-    return [Save(r.revision, each, r.tool_has_begun) for r, each in zip(rows, lists, strict=True)]
+    texts = (b"[%s,%s]" % (row[1] or b"[]", row.calls or b"[]") for row in rows)
+    lists = json.loads(b"[%s]" % b",".join(texts))  # One call is faster.
+    return [Save(row[0], *each, *row[3:]) for row, each in zip(rows, lists, strict=True)]
 
 
 async def state_before(chat: Chat, revision: int, state: bytes) -> bytes | None:

@@ -44,6 +44,7 @@ HOLDS = _table(  # One row for each block that is running.
     "agent_holds",
     sql.Column("holder", sql.String(32), nullable=False),
     sql.Column("expires", sql.Double, nullable=False),
+    # Only version 2.0 wrote this. A stop is now a status in agent_turns.
     sql.Column("is_stopped", sql.Boolean, nullable=False, server_default=sql.false()),
 )
 REPLIES = _table(  # One row for each request that came with an Idempotency-Key.
@@ -60,10 +61,26 @@ RECORDS = _table(  # One row for each save of a served chat. Another SDK has age
     sql.Column("revision", sql.BigInteger, primary_key=True),
     sql.Column("state_size", sql.Integer, nullable=False),  # It shows most edits by hand.
     sql.Column("tool_has_begun", sql.Boolean, nullable=False, server_default=sql.false()),
+    sql.Column("message_count", sql.Integer),  # Up to and with this save. NULL in migrated rows.
+    sql.Column("calls", sql.LargeBinary),  # A JSON list of the calls that have ended, if any.
     sql.Column("messages", sql.LargeBinary, nullable=False),  # A JSON list.
     sql.Column("earlier_state", sql.LargeBinary),  # As a difference from this save's, if kept.
 )
-BESIDE_A_SESSION = (REPLIES, RECORDS)
+TURNS = _table(  # One row for each request that has not ended in an answer.
+    "agent_turns",
+    sql.Column("id", sql.String(64), primary_key=True),  # As key_hash in agent_replies.
+    sql.Column("number", sql.BigInteger, nullable=False),  # Its place in the chat's queue.
+    sql.Column("holder", sql.String(32), nullable=False),  # Of its last try.
+    sql.Column("expires", sql.Double, nullable=False),
+    sql.Column("status", sql.String(16), nullable=False),  # live, failed or stopped.
+    sql.Column("position", sql.Integer),  # NULL until the chat's messages have been counted.
+    sql.Column("tool_has_begun", sql.Boolean, nullable=False),
+    sql.Column("error", sql.LargeBinary),  # This and the next two are JSON.
+    sql.Column("words", sql.LargeBinary, nullable=False),
+    sql.Column("request", sql.LargeBinary, nullable=False),
+)
+IS_LIVE = (TURNS.c.status == "live") & (TURNS.c.expires > NOW)  # It waits or runs.
+BESIDE_A_SESSION = (REPLIES, RECORDS, TURNS)
 
 MIGRATIONS = sql.Table(  # One row for each version that the tables have been brought to.
     "agent_migrations",

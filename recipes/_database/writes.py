@@ -16,10 +16,12 @@ from . import hold_renewal
 from .connections import COUNTED, NOW, code_of, execute, insert, transact, upsert
 from .holds import Hold
 from .migrations import prepare_tables
-from .reads import Chat, ChatRow, difference, escaped, hash_of
-from .tables import BESIDE_A_SESSION, RECORDS, REPLIES, SESSIONS
+from .reads import Chat, ChatRow, difference, escaped, read_record
+from .stored_turns import StoredTurn
+from .tables import IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS
 
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
+BEGINS_A_TURN = "begins_a_turn"  # In the record. A message that was read from a state lacks it.
 _TITLE_CHARACTERS = 80
 _OVERTAKEN = "the conversation was taken over, changed or deleted during this turn."
 
@@ -28,178 +30,220 @@ class OvertakenError(StateError):
     """The turn was stopped or has lost a race, so nothing more of it was stored."""
 
 
-class IdempotencyKey(NamedTuple):
-    """A request's Idempotency-Key, and the hash of what the request asks for."""
-
-    text: str
-    content_hash: str
+class Edit(NamedTuple):
+    revision: int  # Of the first save that it replaces.
+    replaced: Json  # The message.
+    earlier: list[Json]  # All messages before that one.
+    unsaved: list[Json]  # Those of them that were stored in that save.
 
 
 @dataclass
 class SaveDetails:
-    """What a served turn stores beside a state."""
+    """What a save stores beside a state."""
 
-    messages: list[Json] = field(default_factory=list)  # The public ones that the record lacks.
-    key: IdempotencyKey | None = None
-    reply: str | None = None  # None while the request is not answered.
+    pending: list[Json] | None  # None unless the turn is unfinished.
+    messages: list[Json] | None  # The public ones that the record lacks. None ends the record.
+    calls: list[Json] = field(default_factory=list)  # Those that have ended since the last save.
+    gives_up: bool = False  # The unfinished turn was abandoned.
+    # The rest is of a served request.
+    content_hash: str | None = None  # None if its key need not be stored.
+    reply: str | None = None  # None while it is not answered.
     is_cut_off: bool = False
     tool_has_begun: bool = False  # A guarded one.
-    gives_up: bool = False  # The unfinished turn was abandoned.
+    words: list[Json] = field(default_factory=list)  # What is still streaming.
 
 
 class Writer:
     """Saves one turn over the row that it has read, unless that has changed or the hold is lost."""
 
-    def __init__(self, chat: Chat, row: ChatRow | None, hold: Hold) -> None:
-        self.chat, self.hold = chat, hold
+    def __init__(self, hold: Hold, row: ChatRow | None, turn: StoredTurn | None = None) -> None:
+        self.chat, self.hold, self.turn = hold.chat, hold, turn
         self.revision = row.revision if row else None
-        self.state = row.state if row else None  # What the next save's difference leads back to.
+        self.state = (row.state or None) if row else None  # The next difference leads back to it.
         self.is_recorded = row is not None and row.is_recorded
-        self.title = row.title if row and row.is_recorded else None
+        self.message_count = row.message_count if row and row.is_recorded else 0
         self.is_unfinished = row is not None and row.pending is not None
-        self._replaced_from: int | None = None
+        self._title: str | None = None  # For a chat that has none.
+        self._old_title: str | None = None  # An edit replaces it, unless the chat was renamed.
+        self._edit: list[sql.Executable] = []
 
-    def go_back(self, revision: int, state: bytes) -> None:
-        """Let the next save replace this one and all after it. `state` is the one before them."""
-        self._replaced_from, self.state, self.is_unfinished = revision, state, False
-
-    def note_title(self, messages: list[Json]) -> None:
-        """Take the title from the messages with which the chat begins."""
-        self.title = messages[0]["content"][:_TITLE_CHARACTERS] if messages else None
+    def go_back(self, edit: Edit, state: bytes) -> None:
+        """Let the next save replace the edit's save and all after it. `state` is from before."""
+        owns, position = self.chat.owns, len(edit.earlier)
+        self.state, self.is_unfinished = state, False
+        self.message_count = position - len(edit.unsaved)
+        self._old_title = None if position else title_of(edit.replaced["content"])
+        keys = REPLIES.update().where(owns(REPLIES), REPLIES.c.revision >= edit.revision)
+        self._edit = [
+            RECORDS.delete().where(owns(RECORDS), RECORDS.c.revision >= edit.revision),
+            keys.values(status="replaced", reply=b""),
+            TURNS.delete().where(owns(TURNS), ~IS_LIVE, TURNS.c.position > position),
+        ]
 
     async def save(
-        self, state: bytes, pending: list[Json] | None, served: SaveDetails, *, is_last: bool = True
+        self, state: bytes, details: SaveDetails, *, is_last: bool = True, is_served: bool = True
     ) -> None:
-        """Store a served turn's state as the chat's next revision, or raise OvertakenError.
+        """Store the state as the chat's next revision, or raise OvertakenError.
 
-        `pending` is None unless the turn is unfinished. The last save lets go of the hold.
+        The last save lets go of the hold. One that is not served starts the history afresh.
         """
-        revision = self._next_revision()
-        earlier = self.state and difference(self.state, state)
-        added = _add_to_record(self.chat, revision, state, served.messages).values(
-            earlier_state=earlier, tool_has_begun=served.tool_has_begun
+        if not is_served and self.is_recorded and state == self.state:  # The block only looked.
+            return await _commit(self.hold, [self._write({"used": NOW})], [], lets_go=is_last)
+        revision = _first_revision() if self.revision is None else self.revision + 1
+        count = None if details.messages is None else await self._count_messages(details.messages)
+        values = _session(self.chat, revision, state)
+        values["title"] = sql.func.coalesce(
+            sql.func.nullif(SESSIONS.c.title, self._old_title), self._title
         )
-        beside = [*self._what_is_replaced(), added, *self._keys(revision, served)]
-        if self.title is None:
-            self.note_title(served.messages)
-        await self._store(revision, state, pending, beside, is_last, served.gives_up)
-        self.is_recorded, self._replaced_from = True, None
+        if details.messages is None and (self.is_recorded or self.revision is None):
+            values["title"] = None
+        if details.pending is not None:
+            values |= {"saved_by": self.hold.holder, "pending": to_json(details.pending)}
+        beside = [
+            *self._edit,
+            *self._record(revision, state, details, count, is_served),
+            *self._keys(revision, details),
+        ]
+        await _commit(
+            self.hold, [self._write(values), *self._own_turn(details)], beside, lets_go=is_last
+        )
+        self.revision, self.state, self.is_unfinished = revision, state, details.pending is not None
+        self.is_recorded, self.message_count, self._edit = count is not None, count, []
 
-    async def save_a_block(
-        self, state: bytes, pending: list[Json] | None, news: list[Json] | None, is_last: bool
-    ) -> None:
-        """Store the state of a db_session, which starts the history afresh.
-
-        The record gains the `news`. If they are None, it ends.
-        """
-        if self.is_recorded and self.revision is not None and state == self.state:  # Only a look.
-            return await _commit(self.hold, self._write({"used": NOW}), [], lets_go=is_last)
-        revision, is_its = self._next_revision(), self.chat.owns(RECORDS)
-        beside = list(self._keys(revision, SaveDetails(gives_up=True)))
-        if news is not None:
-            is_kept = RECORDS.c.earlier_state.is_not(None)
-            beside.append(RECORDS.update().where(is_its, is_kept).values(earlier_state=None))
-            beside.append(_add_to_record(self.chat, revision, state, news))
-        elif self.is_recorded:
-            beside.append(RECORDS.delete().where(is_its))
-            self.title = None
-        await self._store(revision, state, pending, beside, is_last)
-        self.is_recorded = news is not None
-
-    def _next_revision(self) -> int:
-        return _first_revision() if self.revision is None else self.revision + 1
-
-    async def _store(
-        self,
-        revision: int,
-        state: bytes,
-        pending: list[Json] | None,
-        beside: list[sql.Executable],
-        is_last: bool,
-        gives_up: bool = False,
-    ) -> None:
-        values = _session(self.chat, revision, state, self.title)
-        if pending is not None:
-            values |= {"saved_by": self.hold.holder, "pending": to_json(pending)}
-        await _commit(self.hold, self._write(values), beside, lets_go=is_last, gives_up=gives_up)
-        self.revision, self.state, self.is_unfinished = revision, state, pending is not None
+    async def _count_messages(self, news: list[Json]) -> int:
+        """Return the number of the chat's messages with these, and note its first as the title."""
+        earlier: list[Json] = []
+        if self.message_count is None:  # The chat was migrated.
+            saves = await read_record(self.chat, self.revision or 0) or []
+            earlier = [message for save in saves for message in save.messages]
+            self.message_count = len(earlier)
+        if first := (earlier if self.message_count else news)[:1]:
+            self._title = title_of(first[0]["content"])
+        return self.message_count + len(news)
 
     def _write(self, values: dict[str, Any]) -> sql.Executable:
         if self.revision is None:
             row = insert(self.chat.engine, SESSIONS).values(id_hash=self.chat.id_hash, **values)
-            return row.on_conflict_do_nothing()
+            has_no_state = sql.func.length(SESSIONS.c.state) == 0  # A request has come meanwhile.
+            changes = {name: row.excluded[name] for name in values if name != "title"}
+            return row.on_conflict_do_update(
+                index_elements=["id_hash"], set_=changes, where=has_no_state
+            )
         is_unchanged = self.chat.owns(SESSIONS) & (SESSIONS.c.revision == self.revision)
         return SESSIONS.update().where(is_unchanged).values(values)
 
-    def _what_is_replaced(self) -> Iterator[sql.Executable]:
-        """Remove a record that does not cover the state, or the turns that an edit replaces."""
-        if not self.is_recorded:
-            yield RECORDS.delete().where(self.chat.owns(RECORDS))
-        if (first := self._replaced_from) is not None:
-            yield RECORDS.delete().where(self.chat.owns(RECORDS), RECORDS.c.revision >= first)
-            keys = REPLIES.update().where(self.chat.owns(REPLIES), REPLIES.c.revision >= first)
-            yield keys.values(status="replaced", reply=b"")
+    def _own_turn(self, details: SaveDetails) -> Iterator[sql.Executable]:
+        """Remove an answered request's row, or else note its progress. A stop fails this."""
+        if self.turn and details.reply is not None:
+            yield TURNS.delete().where(self.turn.may_write)
+        elif self.turn:
+            has_begun = TURNS.c.tool_has_begun | details.tool_has_begun
+            progress = TURNS.update().values(words=to_json(details.words), tool_has_begun=has_begun)
+            yield progress.where(self.turn.may_write)
 
-    def _keys(self, revision: int, served: SaveDetails) -> Iterator[sql.Executable]:
-        """Store the request's key. The keys of the turn's earlier tries end as the turn does."""
+    def _record(
+        self, revision: int, state: bytes, details: SaveDetails, count: int | None, is_served: bool
+    ) -> Iterator[sql.Executable]:
+        """Add the save to the record, and move the requests that wait to behind its messages."""
+        is_its, messages = self.chat.owns(RECORDS), details.messages
+        if not self.is_recorded or messages is None:  # Then it does not cover the state.
+            yield RECORDS.delete().where(is_its)
+        if messages is None:
+            return
+        if not is_served:
+            is_kept = RECORDS.c.earlier_state.is_not(None)
+            yield RECORDS.update().where(is_its, is_kept).values(earlier_state=None)
+        calls = [{"position": count, **call} for call in details.calls]
+        yield _add_to_record(self.chat, revision, state, messages, count).values(
+            calls=to_json(calls) if calls else None,
+            tool_has_begun=details.tool_has_begun,
+            earlier_state=difference(self.state, state) if self.state and is_served else None,
+        )
+        if messages:
+            own = next((n for n, each in enumerate(messages) if BEGINS_A_TURN in each), 0)
+            position = sql.case((IS_LIVE, count), else_=(self.message_count or 0) + own)
+            has_moved = self.chat.owns(TURNS) & (IS_LIVE | TURNS.c.position.is_(None))
+            yield TURNS.update().where(has_moved).values(position=position)
+
+    def _keys(self, revision: int, details: SaveDetails) -> Iterator[sql.Executable]:
+        """Store the request's key. The turn's earlier tries end as it does, and lose their rows."""
         outcome = {
-            "status": "open" if served.reply is None else "answered",
-            "reply": (served.reply or "").encode(),
-            "is_cut_off": served.is_cut_off,
+            "status": "open" if details.reply is None else "answered",
+            "reply": (details.reply or "").encode(),
+            "is_cut_off": details.is_cut_off,
         }
-        if self.is_unfinished and served.gives_up:
+        if self.is_unfinished and details.gives_up:
             yield _open_keys(self.chat).values(status="closed")
-        elif self.is_unfinished and served.reply is not None:
+        elif self.is_unfinished and self.turn:
+            tries = sql.select(REPLIES.c.key_hash).where(
+                _is_open(self.chat), REPLIES.c.key_hash != self.turn.id
+            )
+            yield TURNS.delete().where(self.chat.owns(TURNS), ~IS_LIVE, TURNS.c.id.in_(tries))
             yield _open_keys(self.chat).values(outcome)
-        if key := served.key:
+        if self.turn and details.content_hash is not None:
+            key = {"key_hash": self.turn.id, "content_hash": details.content_hash}
             add = insert(self.chat.engine, REPLIES).values(
-                id_hash=self.chat.id_hash,
-                key_hash=hash_of(key.text),
-                content_hash=key.content_hash,
-                revision=revision,
-                **outcome,
+                id_hash=self.chat.id_hash, revision=revision, **key, **outcome
             )
             yield add.on_conflict_do_nothing()
 
 
-async def create_under_a_random_id(chat: Chat, state: bytes) -> None:
-    """Store a new, served chat. No chat has had its id, so it needs no hold and starts at 0."""
+async def create(chat: Chat, state: bytes, *, has_a_random_id: bool = False) -> None:
+    """Store a new, served chat, unless it exists. One with a random id can start at revision 0."""
+    revision = 0 if has_a_random_id else _first_revision()
+    row = insert(chat.engine, SESSIONS).values(
+        id_hash=chat.id_hash, **_session(chat, revision, state)
+    )
 
     async def work(connection: AsyncConnection) -> None:
-        row = _session(chat, 0, state)
-        await connection.execute(SESSIONS.insert().values(id_hash=chat.id_hash, **row))
-        await connection.execute(_add_to_record(chat, 0, state, []))
+        if (
+            await connection.execute(row.on_conflict_do_nothing(), execution_options=COUNTED)
+        ).rowcount:
+            await connection.execute(_add_to_record(chat, revision, state, [], 0))
 
     await prepare_tables(chat.engine)
     await transact(chat.engine, work, hold_renewal.HOLD_SECONDS)
 
 
-async def replace(chat: Chat, hold: Hold, state: bytes) -> None:
+async def replace(hold: Hold, state: bytes) -> None:
     """Make or replace the chat, and forget all that described its earlier state."""
-    write = upsert(chat.engine, SESSIONS, chat.id_hash, **_session(chat, _first_revision(), state))
-    forget: list[sql.Executable] = [t.delete().where(chat.owns(t)) for t in BESIDE_A_SESSION]
-    await _commit(hold, write, forget, lets_go=True)
+    chat = hold.chat
+    write = upsert(
+        chat.engine, SESSIONS, chat.id_hash, title=None, **_session(chat, _first_revision(), state)
+    )
+    forget: list[sql.Executable] = [t.delete().where(chat.owns(t)) for t in (REPLIES, RECORDS)]
+    forget.append(TURNS.delete().where(chat.owns(TURNS), ~IS_LIVE))
+    await _commit(hold, [write], forget, lets_go=True)
 
 
-async def close_open_keys(hold: Hold) -> None:
-    """Refuse each retry of the chat's unfinished turn from now on, unless the hold is lost."""
-    close = _open_keys(hold.chat).values(status="closed").where(sql.exists().where(hold.is_mine))
-    await execute(hold.chat.engine, close)
+async def set_title(chat: Chat, title: str, *, only_if_missing: bool = False) -> bool:
+    """Store a title that is escaped already, and return whether there is such a chat."""
+    await prepare_tables(chat.engine)
+    new = sql.func.coalesce(SESSIONS.c.title, title) if only_if_missing else title
+    change = SESSIONS.update().where(chat.owns(SESSIONS)).values(title=new)
+    return bool((await execute(chat.engine, change)).rowcount)
+
+
+def title_of(text: str) -> str:
+    return escaped(text[:_TITLE_CHARACTERS])
 
 
 async def _commit(
-    hold: Hold,
-    write: sql.Executable,
-    beside: list[sql.Executable],
-    *,
-    lets_go: bool,
-    gives_up: bool = False,
+    hold: Hold, required: list[sql.Executable], beside: list[sql.Executable], *, lets_go: bool
 ) -> None:
+    """Run the statements in one transaction. Each required one has to find its row."""
+
     async def work(connection: AsyncConnection) -> None:
         # The state goes first: a worker that freezes while it sends so much holds no lock yet.
-        written = await connection.execute(write, execution_options=COUNTED)
-        if not written.rowcount or not await hold.confirm(connection, lets_go, gives_up):
+        found = [
+            (await connection.execute(each, execution_options=COUNTED)).rowcount
+            for each in required
+        ]
+        if not (all(found) and await hold.confirm(connection, lets_go)):
+            hold.renewed.stop()  # Sooner than the thread that listens would.
             raise OvertakenError(_OVERTAKEN)
+        if lets_go:  # A worker that freezes now must lose its hold.
+            hold.renewed.is_active, hold.renewed.on_stop = False, None
         for statement in beside:
             await connection.execute(statement)
 
@@ -212,23 +256,32 @@ async def _commit(
     hold.is_held = not lets_go
 
 
-def _session(chat: Chat, revision: int, state: bytes, title: str | None = None) -> dict[str, Any]:
+def _session(chat: Chat, revision: int, state: bytes) -> dict[str, Any]:
     """Return the values of a chat's row, as for a turn that has finished."""
-    names: dict[str, Any] = (
-        {} if chat.user is None else {"owner": escaped(chat.user), "id": escaped(chat.id)}
-    )
+    names = {} if chat.user is None else {"owner": escaped(chat.user), "id": escaped(chat.id)}
     finished = {"saved_by": None, "pending": None}
-    names["title"] = title and escaped(title)
     return {"revision": revision, "used": NOW, **names, **finished, "state": state}
 
 
-def _add_to_record(chat: Chat, revision: int, state: bytes, messages: list[Json]) -> sql.Insert:
+def _add_to_record(
+    chat: Chat, revision: int, state: bytes, messages: list[Json], count: int | None
+) -> sql.Insert:
     row = {"revision": revision, "state_size": len(state), "messages": to_json(messages)}
-    return RECORDS.insert().values(id_hash=chat.id_hash, **row)
+    return RECORDS.insert().values(id_hash=chat.id_hash, message_count=count, **row)
+
+
+def _is_open(chat: Chat) -> sql.ColumnElement[bool]:
+    return chat.owns(REPLIES) & (REPLIES.c.status == "open")
+
+
+async def close_open_keys(hold: Hold) -> None:
+    """Refuse each retry of the chat's unfinished turn from now on, unless the hold is lost."""
+    close = _open_keys(hold.chat).values(status="closed").where(sql.exists().where(hold.is_mine))
+    await execute(hold.chat.engine, close)
 
 
 def _open_keys(chat: Chat) -> sql.Update:
-    return REPLIES.update().where(chat.owns(REPLIES), REPLIES.c.status == "open")
+    return REPLIES.update().where(_is_open(chat))
 
 
 def _first_revision() -> int:

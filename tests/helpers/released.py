@@ -26,9 +26,9 @@ def plain_engine(database):
     return sql.create_engine(url, poolclass=sql.NullPool)
 
 
-def install(fixture, database):
+def install(fixture, database, version="format-1"):
     """Give the empty database the fixture's tables and rows, and return its URL."""
-    shutil.copy(FIXTURES / f"format-1-{fixture}.db", "sessions.db")
+    shutil.copy(FIXTURES / f"{version}-{fixture}.db", "sessions.db")
     if not database:
         return "sqlite:///sessions.db"
     (tables := sql.MetaData()).reflect(plain_engine(""))
@@ -37,8 +37,12 @@ def install(fixture, database):
         for table in tables.tables.values():
             for column in table.columns:
                 column.type = column.type.as_generic()
+                is_a_flag = isinstance(column.type, sql.Boolean)
+                column.server_default = sql.DefaultClause(sql.false()) if is_a_flag else None
+            table.indexes.clear()
             table.create(connection)
-            connection.execute(table.insert(), rows[table.name])
+            if rows[table.name]:
+                connection.execute(table.insert(), rows[table.name])
     return database
 
 

@@ -1,5 +1,6 @@
 """The web service within the test's own process, and agents that follow a script."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
@@ -101,3 +102,13 @@ async def waiting(client, task="refund:A1", **headers):
     """A new chat, and the ids of the calls that wait in it."""
     answer = await say(client, chat := await new(client), task, **headers)
     return chat, *[call["id"] for call in answer.json()["pending"]]
+
+
+async def view_with(chats, *statuses, id="c", **options):
+    """Wait until the chat's turns have these statuses, and return that view."""
+    for _ in range(3000):
+        view = await chats.view(id, **options)
+        if view and tuple(turn.status for turn in view.turns) == statuses:
+            return view
+        await asyncio.sleep(0.01)
+    pytest.fail(f"the view stayed {view}")

@@ -199,6 +199,7 @@ def overtakable_turn(database, server, worker, chat, key=None):
     """A held turn that has lost its hold, as after a freeze, so another worker can get ahead."""
     future = held_turn(server, worker, chat, key)
     execute(database, "DELETE FROM agent_holds")
+    execute(database, "UPDATE agent_turns SET status = 'failed'")  # Or the others would wait.
     return future
 
 

@@ -12,11 +12,10 @@ from autogen_agentchat.messages import MultiModalMessage
 from autogen_agentchat.tools import AgentTool
 from autogen_core import CancellationToken
 from scenes import SCENES, swarm
-from serving import Script, lines, refusal_of, serving, speaker, turn_of, viewed
+from serving import Script, lines, refusal_of, serving, speaker, turn_of, view_with, viewed
 from support import FakeModel, Notebook, agent, image_file, run, talked, team, weather
 from workers import execute
 
-from recipes import chats as running
 from recipes._database.holds import Hold
 from recipes.chats import ChatError, Chats
 from recipes.database import db_delete, db_read, db_session, db_write
@@ -84,7 +83,7 @@ async def test_a_first_turn_can_be_listed_viewed_and_stopped(desk, engines):
     async with Chats(lambda user: desk.clerk(), engines[0]) as chats:
         turn = asyncio.create_task(refusal_of(chats.send("c", "look:slow", user="ann")))
         await asyncio.wait_for(desk.entered.wait(), 30)
-        assert [(each.id, each.title) for each in await chats.list("ann")] == [("c", None)]
+        assert [(each.id, each.title) for each in await chats.list("ann")] == [("c", "look:slow")]
         assert (await chats.view("c", user="ann")).running
         await chats.stop("c", user="ann")
         assert (await turn).status == 409 and await viewed(chats, user="ann") == []
@@ -93,42 +92,28 @@ async def test_a_first_turn_can_be_listed_viewed_and_stopped(desk, engines):
 @pytest.mark.parametrize("is_new", [False, True])
 async def test_a_stop_reaches_a_turn_that_has_no_hold_yet(desk, engines, monkeypatch, is_new):
     async def late(hold, take=Hold.take):
-        await has_looked.wait()
+        await has_stopped.wait()
         await take(hold)
 
-    async def look(chat, read_row=running.read_row):
-        row = await read_row(chat)
-        has_looked.set()
-        return row
-
-    has_looked = asyncio.Event()
+    has_stopped = asyncio.Event()
     async with Chats(desk.clerk, engines[0]) as chats:
         if not is_new:
             await turn_of(chats.send("c", "Hi."))
         monkeypatch.setattr(Hold, "take", late)
-        monkeypatch.setattr(running, "read_row", look)
-        turn = asyncio.create_task(refusal_of(chats.send("c", "mail:A1")))
+        turn = asyncio.create_task(refusal_of(chats.send("c", "look:A1")))
         await asyncio.sleep(0)
         await chats.stop("c")
+        has_stopped.set()
         assert (await turn).status == 409 and desk.ran == []
 
 
-@pytest.mark.parametrize("was_stored", [False, True])
-async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(
-    desk, engines, monkeypatch, was_stored
-):
-    async def note(ticket, note=running._note_if_stored):
-        await note(ticket)
-        has_looked.set()
-
-    has_looked = asyncio.Event()
-    monkeypatch.setattr(running, "_note_if_stored", note)
-    async with Chats(desk.clerk, engines[0]) as chats:
+@pytest.mark.parametrize("worker", [0, 1])
+async def test_a_turn_that_waits_does_not_bring_a_deleted_chat_back(desk, engines, worker):
+    async with Chats(desk.clerk, engines[0]) as chats, Chats(desk.clerk, engines[worker]) as other:
         turns = [asyncio.create_task(refusal_of(chats.send("c", "look:slow")))]
-        if was_stored:
-            await asyncio.wait_for(desk.entered.wait(), 30)
-        turns.append(asyncio.create_task(refusal_of(chats.send("c", "Secret."))))
-        await asyncio.wait_for(asyncio.gather(has_looked.wait(), desk.entered.wait()), 30)
+        await asyncio.wait_for(desk.entered.wait(), 30)
+        turns.append(asyncio.create_task(refusal_of(other.send("c", "Secret."))))
+        await view_with(chats, "running", "waiting")
         assert await db_delete(engines[1], "c")
         assert [error.status for error in await asyncio.gather(*turns)] == [404, 404]
         assert await chats.view("c") is None

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -82,7 +83,7 @@ async def test_the_keys_of_replaced_turns_are_refused_and_the_edits_own_is_not_r
         assert await turn_of(chats.send("c", "New.", **options)) == done
         for text in ("Two.", "Three."):
             error = await refusal_of(chats.send("c", text, key=text))
-            assert error.status == 409 and "edit has replaced it" in str(error)
+            assert error.status == 409 and "edit has replaced it" in error.detail
         for other in [{"replaces": 0}, {"images": [image_file()]}]:
             assert (await refusal_of(chats.send("c", "New.", **options | other))).status == 422
         assert (await refusal_of(chats.send("c", "New.", key="edit"))).status == 422
@@ -122,8 +123,9 @@ async def test_an_edit_that_fails_leaves_the_chat_and_its_keys(engines):
     async with Chats(lambda: build_agent(Picky([])), engines[0]) as chats:
         answers, view = await tell(chats, "One.", "Two."), await chats.view("c")
         error = await refusal_of(edit(chats, 0, "Bad."))
-        assert error.status == 502 and "Nothing was stored" in str(error)
-        assert await chats.view("c") == view and await tell(chats, "One.", "Two.") == answers
+        assert error.status == 502 and "Nothing was stored" in error.detail
+        assert replace(await chats.view("c"), turns=[]) == view
+        assert await tell(chats, "One.", "Two.") == answers
         await turn_of(edit(chats, 0, "Good."))
 
 
@@ -136,7 +138,7 @@ async def test_no_edit_reaches_back_past_a_guarded_tool(desk, task):
         await tell(chats, "Three.")
         for position in (0, 2):
             error = await refusal_of(edit(chats, position, task))
-            assert error.status == 409 and "guarded tool" in str(error)
+            assert error.status == 409 and "guarded tool" in error.detail
         await turn_of(edit(chats, 4, "Other."))
     assert desk.ran == ["A1"]
 
@@ -187,7 +189,7 @@ async def test_a_change_from_outside_starts_the_history_afresh(change):
             await turn_of(edit(chats, 0, "New."))
         else:
             error = await refusal_of(edit(chats, 0, "New."))
-            assert error.status == 409 and "not kept" in str(error)
+            assert error.status == 409 and "not kept" in error.detail
     await engine.dispose()
 
 
@@ -210,7 +212,7 @@ async def test_the_fixture_of_the_numbered_tables_keeps_its_title_keys_and_histo
         assert (await chats.view("fixture", user="ann")).pending[0]["tool"] == "refund"
         replaced = await refusal_of(chats.send("fixture", "Three.", key="Three.", user="ann"))
         guarded = await refusal_of(edit(chats, 0, "New.", "fixture", user="ann"))
-        assert "has replaced it" in str(replaced) and "guarded tool" in str(guarded)
+        assert "has replaced it" in replaced.detail and "guarded tool" in guarded.detail
         await turn_of(edit(chats, 4, "New.", "fixture", user="ann"))
     heard = [each["content"] for each in desk.requests[-1] if each["type"] == "UserMessage"]
     assert heard == ["mail:A1", "Two.", "New."]

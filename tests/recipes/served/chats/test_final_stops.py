@@ -73,7 +73,7 @@ async def test_a_worker_that_was_cut_off_does_nothing_after_the_204(engines, cut
         assert (await two.post(f"{chat}/stop")).status_code == 204
         desk.answers.set()
         assert (await turn).status_code == 409 and "stopped" in (await turn).text
-        assert (await two.get(chat)).json() == {"messages": []} and desk.ran == []
+        assert await listed(two, chat) == desk.ran == []
         assert (await say(two, chat)).status_code == 200
 
 
@@ -85,7 +85,7 @@ async def test_a_stop_holds_from_when_it_is_stored_though_the_worker_has_not_hea
         turn = await started(say(client, chat := await new(client), "mail:A1"), desk.is_asked)
         stop = asyncio.create_task(client.post(f"{chat}/stop"))
         try:
-            stopped = "SELECT * FROM agent_holds WHERE is_stopped"
+            stopped = "SELECT * FROM agent_turns WHERE status = 'stopped'"
             await asyncio.to_thread(until, lambda: execute(database, stopped))
         finally:
             desk.answers.set()

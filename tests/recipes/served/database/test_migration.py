@@ -11,13 +11,14 @@ import pytest
 import sqlalchemy as sql
 from desk import Desk
 from released import contents, install, plain_engine
-from serving import listed, say, serving
+from serving import listed, say, serving, turn_of
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import agent, posix_only, talked, user_texts
 from workers import Process, execute, until
 
 from recipes._database import connections
 from recipes._database.reads import hash_of
+from recipes.chats import Chats
 from recipes.database import db_expire, db_list, db_read, db_session, open_database
 from state_persistence import StateError, snapshot
 
@@ -100,7 +101,7 @@ async def test_migrated_tables_are_the_same_as_new_ones(database, fixture):
     for name in migrated:
         execute(database, f"DROP TABLE {name}")
     await migrate(url)
-    assert layout(database) == migrated and len(migrated) == 5
+    assert layout(database) == migrated and len(migrated) == 6
     if not database:  # A list of chats would read through each state.
         assert list(migrated["agent_sessions"][0])[-1] == "state"
 
@@ -168,7 +169,7 @@ async def test_workers_that_all_found_the_old_tables_migrate_them_once(database)
     for process in processes:
         assert process.communicate(60) == ["", ""] and process.returncode == 0
         process.folder.cleanup()
-    assert execute(database, "SELECT version FROM agent_migrations") == [(1,)]
+    assert execute(database, "SELECT version FROM agent_migrations") == [(2,)]
     assert execute(database, "SELECT owner, id FROM agent_sessions") == [("ann", "fixture")]
 
 
@@ -241,9 +242,46 @@ async def test_a_column_of_the_users_own_is_named_and_not_lost(database):
 
 async def test_a_database_of_a_later_version_is_refused_and_left_alone(database):
     await migrate(url := database or "sqlite:///sessions.db")
-    execute(database, "INSERT INTO agent_migrations VALUES (2)")
+    execute(database, "INSERT INTO agent_migrations VALUES (3)")
     execute(database, "DROP TABLE agent_holds")
     before = contents(database)
-    with pytest.raises(StateError, match="version 2.*Upgrade"):
+    with pytest.raises(StateError, match="version 3.*Upgrade"):
         await open_database(url)
     assert contents(database) == before
+
+
+async def test_the_tables_of_version_2_0_become_the_same_as_new_ones_and_keep_each_row(database):
+    url = install("chats", database, "tables-1")
+    before = contents(database)
+    async with Chats(lambda user: Desk().clerk(), url) as chats:
+        migrated, after = layout(database), contents(database)
+        for name in before.keys() - {"agent_migrations"}:
+            assert all(
+                a.items() <= b.items() for a, b in zip(before[name], after[name], strict=True)
+            )
+        old = await chats.view("fixture", user="ann")
+        await turn_of(chats.decide("fixture", {old.pending[0]["id"]: True}, user="ann"))
+        new = await chats.view("fixture", start=len(old.messages), user="ann")
+    assert len(new.messages) == 1 and [(c["position"], c["outcome"]) for c in new.calls] == [
+        (len(old.messages), "ran")
+    ]
+    for name in migrated:
+        execute(database, f"DROP TABLE {name}")
+    await migrate(url)
+    if not database:  # The fixture's copy on PostgreSQL has no defaults and no indexes.
+        assert layout(database) == migrated
+
+
+async def test_the_fixture_of_stored_turns_keeps_its_turns_and_calls(database):
+    desk = Desk()
+    async with Chats(lambda user: desk.clerk(), install("chats", database, "tables-2")) as chats:
+        view = await chats.view("fixture", user="ann")
+        assert [(t.status, t.position, t.can_retry) for t in view.turns] == [
+            ("stopped", 0, True),
+            ("failed", 3, True),
+        ]
+        assert view.turns[0].messages[0]["images"] and view.calls[0]["outcome"] == "ran"
+        assert await turn_of(chats.retry("fixture", view.turns[1].id, user="ann")) == {
+            "reply": "Did A1."
+        }
+    assert desk.ran == []

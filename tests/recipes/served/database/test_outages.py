@@ -92,7 +92,7 @@ async def test_a_turn_whose_connections_hang_is_a_503_and_frees_its_chat(
         assert answer.status_code == 503 and "database" in answer.text
         # These would meet the pool's other connections, or the hold.
         answers = await soon(*[one.get(chat) for _ in range(5)])
-        assert [answer.json() for answer in answers] == [{"messages": []}] * 5
+        assert [answer.json()["messages"] for answer in answers] == [[]] * 5
         answers = await soon(say(two, chat), say(one, chat, "look:slow", **KEY))
         assert [answer.status_code for answer in answers] == [200, 200]
 

@@ -68,7 +68,7 @@ async def test_a_turn_that_fails_ends_its_stream_with_an_error_and_stores_nothin
     async with serving(lambda: team([speaker("a", *replies)], max_turns=1)) as client:
         name, data = events((await say(client, chat := await new(client), **STREAM)).text)[-1]
         assert (name, data["status"]) == ("error", 502) and "Nothing was stored" in data["detail"]
-        assert (await client.get(chat)).json() == {"messages": []}
+        assert (await client.get(chat)).json()["messages"] == []
 
 
 async def test_what_is_known_before_the_turn_gets_a_plain_status_or_only_done():
@@ -132,7 +132,7 @@ async def test_a_key_in_a_sub_agents_error_is_neither_shown_nor_stored(monkeypat
     async with serving(build) as client:
         [(name, data)] = events((await say(client, chat := await new(client), **STREAM)).text)
         assert (name, data["status"]) == ("error", 502)
-        assert (await client.get(chat)).json() == {"messages": []}
+        assert (await client.get(chat)).json()["messages"] == []
     assert "Bad key [key]" in caplog.text and "secret" not in caplog.text
 
 
@@ -148,7 +148,7 @@ async def test_a_build_that_fails_is_a_500_that_shows_no_key(monkeypatch, caplog
         chat = await new(client)
         keys.append("secret-123")
         answers = [await client.post("/sessions"), await say(client, chat)]
-        assert (await client.get(chat)).json() == {"messages": []}  # It needs no build().
+        assert (await client.get(chat)).json()["messages"] == []  # It needs no build().
     assert {answer.status_code for answer in answers} == {500}
     assert "[key]" in caplog.text and "secret" not in caplog.text + answers[1].text
 

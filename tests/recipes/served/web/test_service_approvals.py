@@ -11,6 +11,7 @@ from serving import decide, key, listed, new, say, serving, staff, waiting
 from support import FIXTURES, agent, team
 from workers import STREAM, events, execute
 
+from recipes._chats import stops
 from recipes.approvals import approve, pending, run
 from recipes.database import db_session
 from state_persistence import StateError
@@ -47,7 +48,7 @@ async def test_a_pause_is_in_each_answer_until_it_is_decided(desk, make, engines
         ).status_code == 422
         assert (await decide(client, chat, call["id"])).status_code == 409
         assert (await say(client, chat, "refund:A1", **key("m"))).json() == {"reply": ""}
-        assert list((await client.get(chat)).json()) == ["messages"]
+        assert list((await client.get(chat)).json()) == ["messages", "calls"]
         assert await listed(client, chat) == ["user: refund:A1", "clerk: Did A1."]
     assert desk.ran == ["A1"]
 
@@ -111,9 +112,7 @@ async def test_a_retry_goes_on_from_the_stored_result(desk, make, task, engines)
         for _ in range(2):
             assert (failed := await send()).status_code == 502
             assert "Nothing was stored" not in failed.text
-        assert (await client.get(chat)).json() == {
-            "messages": [{"source": "user", "content": task}]
-        }
+        assert (await client.get(chat)).json()["messages"] == [{"source": "user", "content": task}]
         desk.fails = False
         assert (await send()).json() == (await send()).json() == {"reply": "Did A1."}
         assert await listed(client, chat) == [f"user: {task}", "clerk: Did A1."]
@@ -148,7 +147,7 @@ async def test_what_was_said_before_a_guarded_tool_is_stored_once(desk):
         desk.gate.set()
         await turn
         assert await listed(client, chat) == ["user: Hi.", "greeter: mail:slow", "clerk: Did slow."]
-    assert len(during.pop("messages")) == 2 and during == {"running": True}
+    assert len(during["messages"]) == 2 and during["running"] and "pending" not in during
 
 
 async def test_no_save_within_a_turn_holds_a_key(desk, monkeypatch, engines, database):
@@ -216,7 +215,7 @@ async def test_db_session_and_the_service_decide_each_others_calls(desk, engines
         async with db_session(desk.clerk, engines[1], RANDOM_ID) as clerk:
             approve(clerk, pending(clerk)[0].id)
             await run(clerk)
-        assert list((await client.get(chat)).json()) == ["messages"]
+        assert list((await client.get(chat)).json()) == ["messages", "calls"]
         assert len(await listed(client, chat)) == 4
 
 
@@ -233,7 +232,7 @@ async def test_a_stop_on_another_worker_ends_the_turn(desk, make, tool, engines)
         chat = await new(one)
         turn = await within_the_tool(desk, say(one, chat, f"{tool}:slow", **key("k")))
         assert (await two.post(f"{chat}/stop")).status_code == 204
-        assert list((await two.get(chat)).json()) == ["messages"]
+        assert list((await two.get(chat)).json()) == ["messages", "turns"]
         assert (await turn).status_code == 409 and "stopped" in (await turn).text
 
         assert (await say(two, chat)).json() == {"reply": "Hello."}
@@ -265,15 +264,19 @@ async def test_with_approvers_a_call_that_may_have_run_stays_pending_for_them(de
     assert answer.json() == {"reply": INTERRUPTED} and desk.ran == ["slow"]
 
 
-async def test_a_stop_never_hits_the_turn_that_comes_next(desk, engines, database):
+async def test_a_stop_never_hits_the_turn_that_comes_next(desk, engines, monkeypatch):
+    async def wait(*arguments, wait=stops.wait_for_holder):
+        has_found_the_block.set()
+        await wait(*arguments)
+
+    has_found_the_block = asyncio.Event()
+    monkeypatch.setattr(stops, "wait_for_holder", wait)
     async with serving(desk.clerk, engines[0]) as client:
         chat = await new(client)
         async with db_session(desk.clerk, engines[0], chat.split("/")[-1]):  # It cannot hear.
             later = asyncio.create_task(say(client, chat, "refund:A1"))
             stop = asyncio.create_task(client.post(f"{chat}/stop"))
-            stopped = "SELECT * FROM agent_holds WHERE is_stopped"
-            while not await asyncio.to_thread(execute, database, stopped):
-                await asyncio.sleep(0.01)
+            await has_found_the_block.wait()
             assert not stop.done()
         assert (await stop).status_code == 204
         assert (await later).json()["pending"] == (await client.get(chat)).json()["pending"]

@@ -117,7 +117,7 @@ async def test_a_value_that_is_a_plain_word_never_fails_a_turn(monkeypatch):
 
     monkeypatch.setenv("SORT_KEY", "customer_id")
     async with serving(lambda: speaker("a", (None, "look"), tools=[look])) as client:
-        assert (await say(client, await new(client))).json() == {"reply": "no such customer_id"}
+        assert (await say(client, await new(client))).json() == {"reply": "The tool look failed."}
 
 
 @pytest.mark.parametrize("path", ["/docs", "/redoc", "/openapi.json"])

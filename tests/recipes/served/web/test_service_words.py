@@ -25,6 +25,8 @@ QUOTES = [
     "1. Write:\n    ```\n    <think>plan</think>\n    ```\n2. Done.",
     "Steps:\n1. Open with <think>\n2. Close with </think>\n3. Answer.",
     "The closing tag is </think>",
+    "A sample:\n<think>Add.</think>\nFour.",
+    'Close it with </think> and go on, or write "</think>" or `</think>`.',
 ]
 REPLIES = {
     "<think>Secret.</think>Hello.": "Hello.",
@@ -37,6 +39,7 @@ WITHOUT_AN_OPENING = {
     "Secret.\n</think>\n\nHello.": "Hello.",
     "Secret:\r\n```\r\n</think>\r\n```\r\nSecret. </think> \r\nHello.": "Hello.",
     "Secret.</think>": "",
+    "Secret.</think>Hello.": "Hello.",
     "Secret. </think>": "",
     "Secret words </think>\nHello.": "Hello.",
 }

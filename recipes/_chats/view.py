@@ -1,0 +1,120 @@
+"""What the person may see of a chat at one moment: its messages, its calls and its turns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from _state_persistence.saved_tree import Json
+
+from .._approvals.unfinished_turn import pending_if_unfinished
+from .._database.connections import state_of
+from .._database.reads import Chat, ChatRow, Save, read_record
+from .._database.writes import ChatStore
+from .builder import Builder
+from .chat_errors import ChatError, found_turns
+from .public_state import messages_in_the_state
+from .public_stream import public_message
+from .redaction import calls_without_keys
+from .requests import Request, closed_key
+
+_PUBLIC_FIELDS = ("source", "content", "cut_off", "images")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request that has not ended in an answer."""
+
+    id: str
+    status: Literal["waiting", "running", "failed", "stopped", "interrupted"]
+    position: int  # How many of the chat's messages stand before it, or which one an edit replaces.
+    messages: list[Json]  # The person's message and the words so far, unless the chat has them.
+    error: str | None
+    tool_has_begun: bool
+    can_retry: bool
+
+
+@dataclass(frozen=True)
+class View:
+    """What the person may see of a chat, at one moment."""
+
+    messages: list[Json]  # Each has a source and a content, and may have cut_off and images.
+    pending: list[Json]  # The calls that wait for a decision.
+    running: bool
+    version: int  # An edit has to name it.
+    turns: list[Turn] = field(default_factory=list)  # Oldest first.
+    calls: list[Json] = field(default_factory=list)  # Those that needed approval, and have ended.
+
+
+async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
+    """Return the chat's view without its first `start` messages. It does not wait for a turn."""
+    saves = None
+    while not saves:  # Again, if the record was replaced between the two queries.
+        rows = await found_turns(chat)
+        if rows[0].is_recorded:
+            saves = await read_record(chat, rows[0].revision, start)
+        else:
+            rows, saves = await _read_the_state(builder, chat)
+    row, messages = rows[0], [message for save in saves for message in save.messages]
+    count = saves[-1].message_count or len(messages)
+    skipped = count - len(messages)
+    return View(
+        messages=list(map(_public_fields, messages[max(0, start - skipped) :])),
+        pending=calls_without_keys(
+            [] if row.is_running else row.pending or []
+        ),  # A call that runs looks like one.
+        running=bool(row.is_running),
+        version=row.revision,
+        turns=[_turn(each, count) for each in rows if is_shown(each)],
+        calls=calls_without_keys([call for save in saves for call in save.calls]),
+    )
+
+
+def is_shown(row: ChatRow) -> bool:
+    """Return whether the row has a turn. A decision is one only once it has saved something."""
+    has_saved = row.status in ("open", "closed")
+    return bool(row.turn_id) and (
+        has_saved or (row.status is None and row.request["message"] is not None)
+    )
+
+
+def why_no_retry(row: ChatRow) -> ChatError | None:
+    """Return why this stored turn, which has ended, cannot be taken again now."""
+    request = Request.of_a_stored_turn(row)
+    if row.status is None and request.replaces is not None:
+        was_refused = row.turn_status == "failed" and row.error and row.error["status"] < 500
+        is_stale = was_refused or request.version != row.revision
+        return ChatError(409, "This edit no longer fits the chat.") if is_stale else None
+    if row.status is None and row.is_running:  # A call that runs looks like one that waits.
+        return None
+    if row.status not in (None, "open") or (row.status and row.pending is None):
+        return closed_key()
+    return ChatError(409, "A tool call waits for a decision.") if row.pending else None
+
+
+def _turn(row: ChatRow, count: int) -> Turn:
+    status: Any = "interrupted" if row.turn_status == "live" else row.turn_status
+    position = count if row.position is None else min(row.position, count)
+    if is_live := row.turn_is_running or bool(row.is_live):
+        status, position = "running" if row.turn_is_running else "waiting", count
+    request, messages = Request.of_a_stored_turn(row), row.words
+    if row.status is None:  # Nothing of it is in the chat's messages yet.
+        messages = [public_message("user", request.message or "", request.images or ()), *messages]
+        position = position if request.replaces is None else request.replaces
+    error = row.error["words"] if row.error and status == "failed" else None
+    can_retry = not is_live and why_no_retry(row) is None
+    shown = list(map(_public_fields, messages))
+    return Turn(
+        str(row.turn_id), status, position, shown, error, bool(row.tool_has_begun), can_retry
+    )
+
+
+async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:
+    # To read a long state blocks the event loop, so other work gets a turn between two of them.
+    async with state_of(chat.engine).queue("state readers").first_place():
+        row, *_ = rows = await found_turns(chat, with_state=True)
+        async with builder.block(ChatStore(chat, row.state or None)) as tree:
+            row.pending = pending_if_unfinished(tree)
+            return rows, [Save(row.revision, await messages_in_the_state(tree), [], None, False)]
+
+
+def _public_fields(message: Json) -> Json:
+    return {name: message[name] for name in _PUBLIC_FIELDS if name in message}
