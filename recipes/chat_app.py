@@ -2,35 +2,34 @@
 
 python -m state_persistence_recipes.chat_app [--build my_module:build]
 
-Streamlit reads labels, captions and alerts as Markdown, in which an image fetches its address.
-So what a person or a model wrote is shown only with st.text().
+The page shows what Chats has stored. It acts on what a widget returns, and has no callbacks, as
+those are lost when the server restarts. Labels and alerts read Markdown, in which an image fetches
+its address, so what a person or a model wrote never goes there unescaped.
 """
 
 import argparse
 import os
+import re
 import signal
 import sys
-from base64 import b64decode
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from time import sleep
-from typing import Any, NoReturn
+from importlib import import_module
+from typing import Any
 from uuid import uuid4
 
 import streamlit as st
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from autogen_agentchat.agents import AssistantAgent
 from autogen_core.models import ChatCompletionClient
+from markdown_it import MarkdownIt
 from uvicorn.importer import import_from_string
 
 from state_persistence import StandIn, choose_model, explain, read_env
 
-from .chats import ChatError, Chats, Event, View
-from .database import open_database
+from .chats import ChatError, Chats, Event, Turn, View
 
 USER = "local"  # There is no login, so every chat has this owner.
 SETTINGS = {
@@ -41,41 +40,15 @@ SETTINGS = {
     "browser.gatherUsageStats": False,
     "client.toolbarMode": "minimal",
 }
-
-
-@dataclass
-class Turn:
-    """A turn that runs or has failed. It lives only in this process."""
-
-    chat: str
-    words: str
-    request: Callable[..., AsyncIterator[Event]]  # chats.send or chats.decide, with its arguments.
-    position: int  # How many of the stored messages stand before it.
-    key: str = field(default_factory=lambda: uuid4().hex)
-    said: list[dict[str, Any]] = field(default_factory=list)
-    drafts: dict[str, str] = field(default_factory=dict)  # The chunks so far, by speaker.
-    error: Exception | None = None
-    is_running: bool = True
-
-    async def run(self) -> None:
-        try:
-            async for event in self.request(user=USER, key=self.key):
-                if event.name == "chunk":
-                    source = event.data["source"]
-                    self.drafts[source] = self.drafts.get(source, "") + event.data["content"]
-                elif event.name == "message":
-                    self.drafts.pop(event.data["source"], None)
-                    self.said.append(event.data)
-        except Exception as error:
-            self.error = error
-        self.is_running = False
-
-    def show(self) -> None:
-        show_message("user", self.words)
-        for message in self.said.copy():
-            show_message(**message)
-        for source, draft in self.drafts.copy().items():
-            show_message(source, draft)
+MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
+STYLE = """<style>
+.answer { overflow-wrap: anywhere }
+.answer :is(pre, table) { display: block; overflow-x: auto; overflow-wrap: normal }
+.answer table { border-collapse: collapse; margin-bottom: 1rem }
+.answer :is(pre, td, th) { border: 1px solid #8885; padding: 0.3rem 0.6rem }
+</style>"""
+LIVE = ("waiting", "running")
+ENDINGS = {"stopped": "The answer was stopped.", "interrupted": "The answer was interrupted."}
 
 
 @dataclass
@@ -85,154 +58,200 @@ class App:
     chats: Chats
     portal: BlockingPortal  # The way into an event loop that has a thread of its own.
     has_stand_in: bool
-    turns: dict[str, Turn] = field(default_factory=dict)
-
-    # ---- The page ----
 
     def page(self) -> None:
         st.set_page_config(page_title="Chat")
+        st.html(STYLE)
         chat = st.query_params.setdefault("chat", uuid4().hex)  # So a reload finds it again.
+        if typed := st.chat_input("Your message", key=f"input {chat}", accept_file="multiple"):
+            self.send(chat, typed.text, images=[file.getvalue() for file in typed.files])
         if self.has_stand_in:
             st.info("Using an offline stand-in, not a real model. See .env.example to set one.")
-        with st.sidebar, showing_errors():
-            self.show_list()
-        with showing_errors():
+        try:
+            with st.sidebar:
+                self.show_list(chat)
             self.show_chat(chat)
+        except ChatError as error:  # Its traceback could hold an API key.
+            show_error(error)
 
-    def show_list(self) -> None:
-        st.button("New chat", on_click=st.query_params.clear)
-        limit = st.session_state.get("limit", 20)
+    def show_list(self, chat: str) -> None:
+        if st.button("New chat", icon=":material/add:"):
+            open_chat(uuid4().hex)
+        limit = st.session_state.get("limit", 30)
         chats = self.portal.call(partial(self.chats.list, USER, limit=limit + 1))
         for each in chats[:limit]:
-            row = st.container(horizontal=True, vertical_alignment="center")
-            go_there = partial(st.query_params.update, chat=each.id)
-            row.button("Open", f"open {each.id}", on_click=go_there)
-            row.text(each.title or "Untitled", width="stretch", wrap=False)
-        if len(chats) > limit:
-            st.button("More", on_click=partial(st.session_state.update, limit=limit * 2))
+            title = " ".join((each.title or "Untitled").split())
+            label = re.sub(r"[!-/:-@[-`{-~]", r"\\\g<0>", title)
+            kind: Any = "primary" if each.id == chat else "secondary"
+            if st.button(label, f"open {each.id}", type=kind, width="stretch", wrap=False):
+                open_chat(each.id)
+            if each.id == chat:
+                self.offer_rename_and_delete(chat, title)
+        if len(chats) > limit and st.button("More"):
+            st.session_state.limit = limit * 2
+            st.rerun()
+
+    def offer_rename_and_delete(self, chat: str, title: str) -> None:
+        row = st.container(horizontal=True)
+        with row.popover("Rename", key=f"rename {chat} {title}"), st.form(chat, border=False):
+            new = st.text_input("Title", title, key=f"new title {chat} {title}")
+            if st.form_submit_button("Save the title"):
+                self.call(self.chats.rename, chat, new)
+                st.rerun()
+        if row.popover("Delete", key=f"delete {chat}").button("Delete it for good", f"yes {chat}"):
+            self.call(self.chats.delete, chat)
+            open_chat(uuid4().hex)
 
     def show_chat(self, chat: str) -> None:
-        turns = [turn for turn in self.turns.copy().values() if turn.chat == chat]
-        live = [turn for turn in turns if turn.error is None]
-        if not any(turn.is_running for turn in live):
-            while live:
-                self.forget(live.pop())  # It is stored, so the view will have it.
-        view = self.view(chat)
-        submit = partial(self.submit, chat, view)
-        st.chat_input("Your message", key="input", accept_file="multiple", on_submit=submit)
-
-        if is_busy := bool(live) or view.running:
-            st.empty()  # Takes the idle page's place. Else that would linger until the script ends.
-        with st.container():
-            for position, message in enumerate(view.messages[: live[0].position if live else None]):
-                with show_message(**message):
-                    if message["source"] == "user" and not is_busy:
+        is_sending, view = is_sending_to(chat), self.view(chat)
+        self.send_a_stale_edit(chat, view)
+        live = [turn.position for turn in view.turns if turn.status in LIVE]
+        is_busy = is_sending or view.running or bool(live)
+        end = min([len(view.messages), *live])  # An edit hides the rest.
+        for position in range(end + 1):
+            for call in (each for each in view.calls if each["position"] == position):
+                show_call(call, "asked for").text("Outcome: " + call["outcome"].replace("_", " "))
+            for turn in (each for each in view.turns if each.position == position):
+                if turn.status not in LIVE:
+                    self.show_ended_turn(chat, turn)
+            if position < end:
+                with show_message(**view.messages[position]):
+                    if view.messages[position]["source"] == "user" and not is_busy:
                         self.offer_edit(chat, view, position)
-            for turn in turns:
-                if turn.error is not None:
-                    self.offer_retry(turn, turn.error, view)
-            if is_busy:
-                self.follow(chat, live)
-            self.offer_decisions(chat, view)
+        for words, request in requests_of(chat):
+            if request.done() and isinstance(error := request.exception(), ChatError):
+                show_error(error, words, view.turns)
+        self.offer_decisions(chat, view)
+        if is_busy:
+            box = st.container()  # It is filled last, since its rerun would lose a button's click.
+            if st.button("Stop", f"stop {chat}"):
+                self.call(self.chats.stop, chat)
+                st.rerun()
+            with box:
+                st.fragment(self.follow, run_every=0.4)(chat, view, is_sending)
 
-    def follow(self, chat: str, turns: list[Turn]) -> NoReturn:
-        """Show the turns as they grow, and start the page again once they end or one fails."""
-        # Not st.fragment(run_every=...): its timer can send a person's message a second time.
-        box = st.empty()
-        while any(turn.is_running for turn in turns) or self.view(chat).running:
-            with box.container():
-                for turn in turns:
-                    turn.show()
-                st.caption("Answering...")
-            sleep(0.1)
-            if any(turn.error for turn in turns):
-                break
-        st.rerun()
+    def follow(self, chat: str, shown: View, was_sending: bool) -> None:
+        """Show the turns as they grow, and start the page again once anything else has changed."""
+        with suppress(ChatError):  # The database may be back at the next try.
+            is_sending, view = is_sending_to(chat), self.view(chat, start=len(shown.messages))
+            if (is_sending, outline(view)) != (was_sending, outline(shown)):
+                st.rerun()
+            for turn in view.turns:
+                for message in turn.messages if turn.status in LIVE else []:
+                    show_message(**message)
+        st.caption("Answering...")
+
+    def show_ended_turn(self, chat: str, turn: Turn) -> None:
+        with st.container(border=True):
+            for message in turn.messages:
+                show_message(**message)
+            st.warning(ENDINGS.get(turn.status) or turn.error)
+            row = st.container(horizontal=True)
+            if turn.can_retry and row.button("Send again", f"again {turn.id}"):
+                self.start(chat, self.chats.retry(chat, turn.id, user=USER))
+            if row.button("Dismiss", f"dismiss {turn.id}"):
+                requests_of(chat).clear()
+                self.call(self.chats.dismiss, chat, turn.id)
+                st.rerun()
 
     def offer_edit(self, chat: str, view: View, position: int) -> None:
-        name = f"{chat} {view.version} {position}"
-        edit = partial(self.edit, chat, view, position)
-        row = st.container(horizontal=True)
+        name, text = f"{chat} {view.version} {position}", view.messages[position]["content"]
+        row, edit = st.container(horizontal=True), {"replaces": position, "version": view.version}
         with row.popover("Edit", key=f"edit {name}"), st.form(f"form {name}", border=False):
-            st.text_area("Your message", view.messages[position]["content"], key=name)
-            st.form_submit_button("Replace it and all after it", on_click=edit, args=(name,))
-        if all(later["source"] != "user" for later in view.messages[position + 1 :]):
-            row.button("Regenerate", f"regenerate {name}", on_click=edit)
+            edited = st.text_area("Your message", text, key=f"text {name}")
+            if st.form_submit_button("Replace it and all after it", key=f"replace {name}"):
+                self.send(chat, edited or "", **edit)
+        is_last = all(later["source"] != "user" for later in view.messages[position + 1 :])
+        if is_last and row.button("Regenerate", f"regenerate {name}"):
+            self.send(chat, text, **edit)
+
+    def send_a_stale_edit(self, chat: str, view: View) -> None:
+        """Let Chats refuse an edit whose form is gone with its version, so its words are shown."""
+        for key in map(str, list(st.session_state)):
+            form = re.fullmatch(rf"replace ({re.escape(chat)} (\d+) (\d+))", key)
+            if form and int(form[2]) != view.version and st.session_state.pop(key):
+                text = st.session_state[f"text {form[1]}"]
+                self.send(chat, text, version=int(form[2]), replaces=int(form[3]))
 
     def offer_decisions(self, chat: str, view: View) -> None:
         for call in view.pending:
-            box = st.container(border=True)
-            box.text(f"{call['agent']} wants to call {call['tool']} with {call['arguments']}")
+            box = show_call(call, "wants to call")
             if call["may_have_run"]:
                 box.warning("This call was interrupted. It may have run already.")
             row = box.container(horizontal=True)
             for label, verdict in ("Approve", True), ("Deny", False):
-                request = partial(self.chats.decide, chat, {call["id"]: verdict})
-                turn = Turn(chat, f"{label} {call['tool']}", request, len(view.messages))
-                row.button(label, f"{label} {call['id']}", on_click=self.start, args=(turn,))
+                if row.button(label, f"{label} {call['id']}"):
+                    self.start(chat, self.chats.decide(chat, {call["id"]: verdict}, user=USER))
 
-    def offer_retry(self, turn: Turn, error: Exception, view: View) -> None:
-        with show_message("user", turn.words):
-            show_error(error)
-            # With the same key, the turn goes on, and no guarded tool runs twice.
-            again = Turn(turn.chat, turn.words, turn.request, len(view.messages), turn.key)
-            row = st.container(horizontal=True)
-            row.button("Send again", f"again {turn.key}", on_click=self.start, args=(again,))
-            row.button("Dismiss", turn.key, on_click=self.forget, args=(turn,))
+    # ---- The calls of Chats ----
 
-    # ---- The calls of Chats. A callback gets the view that was on the screen. ----
+    def call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return self.portal.call(partial(method, *arguments, user=USER, **options))
 
-    def view(self, chat: str) -> View:
-        return self.portal.call(partial(self.chats.view, chat, user=USER)) or View([], [], False, 0)
+    def view(self, chat: str, start: int = 0) -> View:
+        return self.call(self.chats.view, chat, start=start) or View([], [], False, 0)
 
-    def submit(self, chat: str, view: View) -> None:
-        text, files = st.session_state.input.text, st.session_state.input.files
-        request = partial(self.chats.send, chat, text, images=[file.getvalue() for file in files])
-        self.start(Turn(chat, text, request, len(view.messages)))
+    def send(self, chat: str, text: str, **options: Any) -> None:
+        self.start(chat, self.chats.send(chat, text, user=USER, **options), text)
 
-    def edit(self, chat: str, view: View, position: int, text_area: str | None = None) -> None:
-        old = view.messages[position]
-        text = st.session_state[text_area] if text_area else old["content"]
-        images = [b64decode(url.partition(",")[2]) for url in old.get("images", [])]
-        send = partial(self.chats.send, chat, text, images=images)
-        self.start(
-            Turn(chat, text, partial(send, replaces=position, version=view.version), position)
-        )
+    def start(self, chat: str, events: AsyncIterator[Event], words: str = "") -> None:
+        """Start a turn. This tab keeps the request only to show a refusal, which nothing stores."""
 
-    def start(self, turn: Turn) -> None:
-        self.forget(turn)  # A retry goes to the end.
-        self.turns[turn.key] = turn
-        self.portal.start_task_soon(turn.run)
+        async def read() -> None:
+            async for _event in events:
+                pass
 
-    def forget(self, turn: Turn) -> None:
-        self.turns.pop(turn.key, None)
+        requests = requests_of(chat)
+        requests[:] = [each for each in requests if not each[1].done()]
+        requests.append((words, self.portal.start_task_soon(read)))
+        st.rerun()
 
 
-def show_message(
-    source: str, content: str, images: Sequence[str] = (), cut_off: bool = False
-) -> Any:
+def requests_of(chat: str) -> Any:
+    return st.session_state.setdefault(f"requests {chat}", [])
+
+
+def is_sending_to(chat: str) -> bool:
+    return not all(request.done() for _words, request in requests_of(chat))
+
+
+def outline(view: View) -> object:
+    return view.version, view.running, [(turn.id, turn.status) for turn in view.turns]
+
+
+def open_chat(chat: str) -> None:
+    st.query_params["chat"] = chat
+    st.rerun()
+
+
+def show_message(source: str, content: str, **more: Any) -> Any:
     with (box := st.chat_message("user" if source == "user" else "assistant")):
-        st.text(content if source in ("user", "assistant") else f"{source}: {content}")
-        for url in images:  # Each is a data: URL, so nothing is fetched.
+        if source != "assistant":
+            st.text(content if source == "user" else f"{source}:")
+        if source != "user":
+            st.html(f'<div class="answer">{MARKDOWN.render(content)}</div>')
+        for url in more.get("images", []):  # Each is a data: URL, so nothing is fetched.
             st.image(url, width=240)
-        if cut_off:
+        if more.get("cut_off"):
             st.caption("The model's answer was cut off.")
     return box
 
 
-def show_error(error: Exception) -> None:
-    st.error("That did not work.")
-    # The notes hold the cause without API keys. __cause__ itself can hold one.
-    st.text("\n".join([explain(error), *getattr(error, "__notes__", [])]))
+def show_call(call: dict[str, Any], verb: str) -> Any:
+    box = st.container(border=True)
+    box.text(f"{call['agent']} {verb} {call['tool']} with {call['arguments']}")
+    return box
 
 
-@contextmanager
-def showing_errors() -> Iterator[None]:
-    """Show a ChatError in the page. Its traceback could hold an API key."""
-    try:
-        yield
-    except ChatError as error:
-        show_error(error)
+def show_error(error: ChatError, words: str = "", turns: Sequence[Turn] = ()) -> None:
+    """Show what the stored turns do not say of an error."""
+    if str(error) not in [turn.error or ENDINGS.get(turn.status) for turn in turns]:
+        st.error("That did not work.")
+        st.text(str(error))
+        if words:
+            st.code(words, language=None, wrap_lines=True)  # It has a button to copy them.
+    if error.status >= 500:  # This note has the cause without API keys. __cause__ can hold one.
+        st.text(error.__notes__[0])
 
 
 # ---- The command ----
@@ -243,38 +262,27 @@ def build_assistant(model: ChatCompletionClient) -> AssistantAgent:
     return AssistantAgent("assistant", model, system_message=prompt, model_client_stream=True)
 
 
-@contextmanager
-def open_app(build_name: str | None) -> Iterator[App]:
-    """Start the event loop, the model and the database. Leaving waits for running turns."""
+def serve(build_name: str | None, port: int) -> None:
+    """Serve until Ctrl-C or SIGTERM, and then wait for the running turns."""
     read_env()  # Before the user's module is imported, which may make its model.
-    with start_blocking_portal() as portal, ExitStack() as stack:
+    with start_blocking_portal() as portal, ExitStack() as stack, suppress(KeyboardInterrupt):
         if build_name is None:
             model = choose_model()
-            stack.callback(lambda: portal.call(model.close))
-            build, has_stand_in = partial(build_assistant, model), isinstance(model, StandIn)
+            stack.callback(portal.call, model.close)
+            build, models = partial(build_assistant, model), [model]
         else:
             build = import_from_string(build_name)
-            module = vars(sys.modules[build_name.partition(":")[0]])
-            has_stand_in = any(isinstance(each, StandIn) for each in module.values())
+            models = list(vars(import_module(build_name.partition(":")[0])).values())
         url = os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db"
-        engine = portal.call(open_database, url)
-        stack.callback(lambda: portal.call(engine.dispose))
-        if engine.url.database == ":memory:":
+        if url.endswith(":memory:"):
             raise ValueError("DATABASE_URL must name a file: chats in memory would be lost")
-        chats = Chats(lambda user: build(), engine)
+        chats = Chats(lambda user: build(), url)
         stack.enter_context(portal.wrap_async_context_manager(chats))
-        yield App(chats, portal, has_stand_in)
-
-
-def serve(app: Any, port: int) -> None:
-    """Serve until Ctrl-C or SIGTERM. Streamlit wants a script, so give it one that calls page()."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
-        script = Path(folder, "page.py")
-        script.write_text("import running_app\nrunning_app.page()\n")
-        sys.modules["running_app"] = app
-        sys.argv = [str(script)]  # Else Streamlit lets our recipes hide modules of the same name.
-        st.App(script).run(config={**SETTINGS, "server.port": port})
+        portal.call(chats.check, USER)
+        app = App(chats, portal, any(isinstance(each, StandIn) for each in models))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        sys.argv = [""]  # Else Streamlit lets our recipes hide modules of the same name.
+        st.App(app.page).run(config={**SETTINGS, "server.port": port})
 
 
 def main() -> None:
@@ -283,8 +291,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8501)
     args = parser.parse_args()
     try:
-        with open_app(args.build) as app:
-            serve(app, args.port)
+        serve(args.build, args.port)
     except Exception as error:
         sys.exit(f"Error: {explain(error)}")
 

@@ -26,17 +26,19 @@ async def stop_turn(builder: Builder, chat: Chat) -> None:
     await asyncio.sleep(0)  # A request that has just been started takes its place first.
     async with arrivals(chat).first_place():
         row, *_ = rows = await found_turns(chat)
-    live = [
-        each for each in rows if each.turn_holder == row.holder or (each.is_live and not row.holder)
-    ]
-    turn = next((each for each in live if each.turn_id), None)
-    holder = turn.turn_holder if turn else row.holder
-    is_an_edit = turn and turn.status is None and turn.request["replaces"] is not None
-    ours = {holder, None if is_an_edit else row.saved_by} - {None}  # An edit has saved nothing yet.
-    if turn:
-        await StoredTurn(chat, str(turn.turn_id), str(holder)).stop()
-    if holder:
-        await wait_for_holder(chat, holder)
+    turns = [each for each in rows if each.turn_id and each.turn_holder == row.holder]
+    if not row.is_running:  # No turn has the chat, though a dead worker's hold may be left.
+        turns += [each for each in rows if each.is_live][:1]
+    for turn in turns:
+        await StoredTurn(chat, str(turn.turn_id), str(turn.turn_holder)).stop()
+    ours = {row.holder, *(turn.turn_holder for turn in turns)} - {None}
+    for holder in ours:
+        await wait_for_holder(chat, str(holder))
+    # An edit that has saved nothing leaves the chat as it was.
+    if row.saved_by and not any(
+        t.status is None and t.request["replaces"] is not None for t in turns
+    ):
+        ours.add(row.saved_by)
     if (await found(chat)).saved_by in ours:
         async with holding(chat) as hold:
             if (row := await found(chat, with_state=True)).saved_by in ours:

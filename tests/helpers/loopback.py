@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -52,7 +53,7 @@ def recall(request):
 
 
 class ModelServer(ThreadingHTTPServer):
-    """Set `answer` to a function from a request to (status, JSON or raw text)."""
+    """Set `answer` to a function from a request to (status, JSON or text or its pieces)."""
 
     request_queue_size = 256
 
@@ -76,8 +77,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         self.server.authorizations.append(self.headers["Authorization"])
         status, body = self.server.answer(request)
-        if request.get("stream") and status == 200 and not isinstance(body, str):
+        if request.get("stream") and status == 200 and isinstance(body, dict):
             body = in_chunks(body)
+        if isinstance(body, Iterator):
+            return self.stream(body)
         raw = isinstance(body, str)
         data = (body if raw else json.dumps(body)).encode()
         with suppress(ConnectionError):  # Some tests kill the client.
@@ -87,6 +90,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
             self.wfile.write(data)
+
+    def stream(self, events):
+        with suppress(ConnectionError):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            for event in events:
+                self.wfile.write(event.encode())
 
     def log_message(self, *args):
         pass

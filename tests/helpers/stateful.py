@@ -214,3 +214,7 @@ def build_full(kind, dice, model, classes):
     """One of FULL_KINDS, alone or in a team."""
     target = FULL_KINDS[kind](model, classes)
     return dice.choice([target, team([target, "bob"], model, max_turns=2)])
+
+
+def endless():
+    return team(max_turns=None)

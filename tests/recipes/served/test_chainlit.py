@@ -8,6 +8,7 @@ from uuid import uuid4
 import httpx
 import pytest
 from loopback import completion, recall
+from pictures import FILES, url_of
 from support import blocks, finish, start
 from workers import until
 
@@ -16,13 +17,23 @@ pytestmark = pytest.mark.skipif(not find_spec("chainlit"), reason="install chain
 
 
 class Page:
-    def __init__(self, client):
-        self.client = client
+    def __init__(self, client, url, session):
+        self.client, self.url, self.session = client, url, session
 
-    def say(self, id, text, event="client_message"):
-        """Send a message, and return the text of each message that the page got."""
+    def upload(self, name, data, kind):
+        file, session = {"file": (name, data, kind)}, {"session_id": self.session}
+        return httpx.post(
+            f"{self.url}/project/file", files=file, params=session, trust_env=False
+        ).json()
+
+    def send(self, id, text, event="client_message", files=()):
         message = {"id": id, "type": "user_message", "name": "User", "output": text}
-        self.client.emit(event, {"message": {**message, "createdAt": "", "metadata": {}}})
+        message |= {"createdAt": "", "metadata": {}}
+        self.client.emit(event, {"message": message, "fileReferences": list(files)})
+
+    def say(self, id, text, event="client_message", files=()):
+        """Send a message, and return the text of each message that the page got."""
+        self.send(id, text, event, files)
         self.events = []
         while self.client.receive(60)[0] != "task_start":
             pass
@@ -59,7 +70,7 @@ def page(server):
         with socketio.SimpleClient() as client:
             auth = {"sessionId": str(uuid4()), "clientType": "webapp"}
             client.connect(url, auth=auth, socketio_path="/ws/socket.io", transports=["polling"])
-            yield Page(client)
+            yield Page(client, url, auth["sessionId"])
     finally:
         process.kill()
         finish(process)
@@ -87,3 +98,29 @@ def test_the_model_reads_only_the_edited_message_and_the_page_shows_what_is_stor
     server.answer = lambda request: completion("See ! ![a](/a.png)")
     assert "a.png" in page.say(third, "Draw.")[0] and "![" not in str(page.events)
     assert told(server) == ["My color is green.", "Draw."]
+
+
+def test_an_edit_after_a_stop_replaces_the_right_message(page, server):
+    first, stopped, last = (str(uuid4()) for _ in range(3))
+    page.say(first, "My color is teal.")
+    server.answer = server.hold
+    page.send(stopped, "My color is plum.")
+    assert server.holding.wait(60)
+    server.answer = recall
+    page.client.emit("stop")
+    while page.client.receive(60)[0] != "task_end":
+        pass
+    assert page.say(last, "My color is red.")[-1] == "It is red."
+    assert page.edit(last, "My color is green.") == ["It is green."]
+    assert told(server) == ["My color is teal.", "My color is green."]
+
+
+def test_a_photo_is_passed_on_and_another_file_is_named_as_not_taken(page, server):
+    server.answer = lambda request: completion("Nice.")
+    files = [
+        page.upload("a.png", FILES["png"], "image/png"),
+        page.upload("a.txt", b"A.", "text/plain"),
+    ]
+    notice, reply = page.say(str(uuid4()), "See.", files=files)
+    assert "other files" in notice and reply == "Nice."
+    assert told(server)[0][1]["image_url"]["url"] == url_of(FILES["png"], "png")

@@ -26,6 +26,7 @@ from workers import execute
 
 from recipes._chats import stops, turn
 from recipes._database import hold_renewal
+from recipes._database.reads import hash_of
 from recipes._database.stored_turns import StoredTurn
 from recipes.approvals import approve, pending, run
 from recipes.chats import ChatError, Chats, View
@@ -482,3 +483,12 @@ async def test_an_error_speaks_to_the_person_and_can_be_pickled(workers, slow):
             error.__notes__,
         )
     assert "Idempotency-Key" in errors[1].__notes__[0]
+
+
+async def test_a_stop_ends_a_turn_that_waits_behind_a_dead_workers_hold(workers, slow, database):
+    execute(database, f"INSERT INTO agent_holds VALUES ('{hash_of('c')}', 'dead', 0, false)")
+    waiting_turn = start(workers[0].send("c", "One."))
+    await view_with(workers[1], "waiting")
+    await workers[1].stop("c")
+    slow.gate.set()
+    assert (await waiting_turn)[0].status == 409 and await viewed(workers[1]) == []
