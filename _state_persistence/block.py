@@ -11,13 +11,8 @@ from autogen_agentchat.teams import BaseGroupChat
 from autogen_core.memory import ListMemory
 from autogen_core.model_context import ChatCompletionContext
 
-from .autogen_internals.agents import (
-    can_have_extras,
-    holds_messages,
-    model_client_of,
-    using_model_client,
-)
-from .autogen_internals.clients import with_own_last_tools
+from .autogen_internals import agents
+from .autogen_internals.agents import with_own_last_tools
 from .autogen_internals.teams import thread_of
 from .errors import RECIPES, StateError, printable, with_prefix
 from .live_tree import Node
@@ -136,7 +131,7 @@ async def _check_is_new(tree: Node) -> None:
 
 async def _holds_data(owned: OwnedObject) -> bool:
     if isinstance(owned.value, ChatCompletionContext):
-        return holds_messages(owned.value)
+        return agents.holds_messages(owned.value)
     if isinstance(owned.value, ListMemory):
         return saved_memory_of(owned.value).has_own_facts()
     if isinstance(owned.value, BaseGroupChat):
@@ -161,9 +156,9 @@ async def _update_facts(tree: Node, memories: list[ListMemory], allow_changes: b
 
 async def _prepare_runs(tree: Node, stack: AsyncExitStack) -> None:
     for node in tree.with_all_saved():
-        model = model_client_of(node.target) if can_have_extras(node.target) else None
+        model = agents.model_client_of(node.target) if agents.can_have_extras(node.target) else None
         if (own := with_own_last_tools(model)) is not model:
-            stack.enter_context(using_model_client(node.target, own))
+            stack.enter_context(agents.using_model_client(node.target, own))
     if tree.children:
         await stack.enter_async_context(with_run_rules(tree))
 

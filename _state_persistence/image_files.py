@@ -104,18 +104,14 @@ def _frames_of(file: Any) -> list[PIL.Image.Image]:
 
 def _upright(frame: PIL.Image.Image) -> PIL.Image.Image:
     upright = PIL.ImageOps.exif_transpose(frame)
-    upright.info = {
-        key: frame.info[key] for key in ("transparency", "duration") if key in frame.info
-    }
+    upright.info = {k: frame.info[k] for k in frame.info.keys() & {"transparency", "duration"}}
     return upright
 
 
 def _open(data: bytes) -> PIL.Image.Image:
     try:
         return PIL.Image.open(BytesIO(data), formats=_FORMATS)
-    except (
-        ValueError
-    ):  # Pillow writes a PNG's color profile of any size, but reads none over 1 MiB.
+    except ValueError:  # Pillow reads no PNG whose color profile is over 1 MiB.
         return PIL.Image.open(BytesIO(_without_chunks(data, [b"iCCP"])), formats=_FORMATS)
 
 

@@ -18,13 +18,7 @@ from typing import Any
 import PIL.Image
 from autogen_core import Image
 
-from .image_files import (
-    as_image_errors,
-    check_image,
-    mime_type_of_file,
-    pixels_of,
-    without_metadata,
-)
+from . import image_files
 
 
 def image_from_bytes(data: bytes) -> Image:
@@ -40,21 +34,23 @@ def private_image(data: bytes, max_jpeg_pixels: float) -> Image:
     """Do what image_from_bytes() does, and scale a larger JPEG down."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ValueError(f"image_from_bytes takes a file's bytes, not a {type(data).__name__}")
-    check_image(data := bytes(data))
-    with as_image_errors():
-        return KeptImage(base64.b64encode(without_metadata(data, max_jpeg_pixels)).decode())
+    image_files.check_image(data := bytes(data))
+    with image_files.as_image_errors():
+        return KeptImage(
+            base64.b64encode(image_files.without_metadata(data, max_jpeg_pixels)).decode()
+        )
 
 
 def unchanged_image(data: bytes) -> Image:
     """Return an Image that is sent and saved as these very bytes, which a model has seen before."""
-    check_image(data)
+    image_files.check_image(data)
     return KeptImage(base64.b64encode(data).decode())
 
 
 def mime_type_of(text: str) -> str | None:
     """Return the type of an image in base64, or None if it is no PNG, JPEG, GIF or WebP."""
     with suppress(ValueError):
-        return mime_type_of_file(base64.b64decode(text[:16]))
+        return image_files.mime_type_of_file(base64.b64decode(text[:16]))
     return None
 
 
@@ -75,7 +71,7 @@ class KeptImage(Image):
     @property
     def image(self) -> PIL.Image.Image:
         if self._pixels is None:
-            self._pixels = pixels_of(base64.b64decode(self._text))
+            self._pixels = image_files.pixels_of(base64.b64decode(self._text))
             self._digest = _digest(self._pixels)
         return self._pixels
 

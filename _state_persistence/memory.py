@@ -39,9 +39,7 @@ class _FactsFromBuild:
     hashes: list[str]
 
 
-_GIVEN: IdentityDict[list[str]] = (
-    IdentityDict()
-)  # For each memory that a block or a restore has filled.
+_GIVEN: IdentityDict[list[str]] = IdentityDict()  # For each that a block or a restore has filled.
 _FROM_BUILD: IdentityDict[_FactsFromBuild | None] = IdentityDict()  # Only while the block is open.
 
 
@@ -150,14 +148,9 @@ def remove_from_history(agent: SavedState, known: set[str], removed: set[str]) -
 
 def remove_from_events(saved: SavedState, removed: dict[str, set[str]]) -> None:
     """Take each agent's removed facts out of a team's thread, or out of an unfinished turn."""
-    events = (
-        saved.thread if saved.is_team else saved.unfinished_events if saved.is_unfinished else []
-    )
-    for event in events:
+    for event in saved.thread if saved.is_team else saved.unfinished_events:
         if event["type"] == "MemoryQueryEvent" and (facts := removed.get(event["source"])):
-            event["content"] = [
-                each for each in event["content"] if str(each["content"]) not in facts
-            ]
+            event["content"] = [f for f in event["content"] if str(f["content"]) not in facts]
 
 
 def _listed(text: str, known: set[str]) -> Iterator[str]:
@@ -167,9 +160,8 @@ def _listed(text: str, known: set[str]) -> Iterator[str]:
     while start < len(text):
         start, number = start + len(f"{number}. "), number + 1
         whole = next((fact for fact in with_lines if text.startswith(f"{fact}\n", start)), "")
-        end = text.find(f"\n{number}. ", start + len(whole)) % len(
-            text
-        )  # Else the last line's end.
+        following = text.find(f"\n{number}. ", start + len(whole))
+        end = len(text) - 1 if following == -1 else following
         yield text[start:end]
         start = end + 1
 

@@ -15,22 +15,14 @@ from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from autogen_agentchat.agents import BaseChatAgent
+from autogen_agentchat.agents import BaseChatAgent, UserProxyAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.memory import ListMemory
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient
 from pydantic import BaseModel
 
-from .autogen_internals.agents import (
-    attributes_set_by,
-    can_have_extras,
-    inherits,
-    is_the_users,
-    kinds,
-    memories_of,
-    model_context_of,
-)
+from .autogen_internals import agents
 from .errors import StateError
 from .identity_dict import IdentityDict
 from .live_tree import Node
@@ -52,14 +44,15 @@ def users_objects_of(node: Node) -> Iterator[tuple[str, Any]]:
     owner = f"{node.name}'s"
     found = [] if node.is_team else [(node.name, node.target)]
     # A selector's context is not saved, as AutoGen adds the team's messages to it again.
-    if can_have_extras(node.target) and (context := model_context_of(node.target)) is not None:
+    context, memories = agents.model_context_of(node.target), agents.memories_of(node.target)
+    if context is not None and agents.can_have_extras(node.target):
         found.append((f"{owner} model context", context))
-    found += [(f"{owner} memory {type(each).__name__}", each) for each in memories_of(node.target)]
+    found += [(f"{owner} memory {type(each).__name__}", each) for each in memories]
     for name, value in found:
         classes = type(value).__mro__
         saver = next((kind for kind in classes if "save_state" in vars(kind)), None)
-        saves_itself = saver and is_the_users(saver) and hasattr(value, "load_state")
-        if is_the_users(type(value)) and not saves_itself:
+        saves_itself = saver and agents.is_the_users(saver) and hasattr(value, "load_state")
+        if agents.is_the_users(type(value)) and not saves_itself:
             yield name, value
 
 
@@ -88,10 +81,8 @@ def start_comparing(tree: Node) -> None:
                 within: dict[int, Any] = {}
                 _comparable(getattr(value, attribute, None), within)
                 for inner in within.values():
-                    keeps_a_chat = isinstance(
-                        inner, ChatAgent | Team
-                    ) and "UserProxyAgent" not in kinds(inner)
-                    if keeps_a_chat and id(inner) not in known:
+                    is_unknown = isinstance(inner, ChatAgent | Team) and id(inner) not in known
+                    if is_unknown and not isinstance(inner, UserProxyAgent):
                         fault = f"{name} holds {inner.name} in {attribute}, and nothing saves that."
                         raise StateError(f"{fault} {_cure(value, [attribute])}")
 
@@ -117,13 +108,10 @@ def _may_remember(value: object) -> bool:
     if saves_full_state(value):
         return False
     if isinstance(value, ChatCompletionContext):
-        return not inherits(value, ChatCompletionContext.add_message)
-    is_known = can_have_extras(value) or "UserProxyAgent" in kinds(value)
-    return (
-        isinstance(value, BaseChatAgent)
-        and not is_known
-        and inherits(value, BaseChatAgent.save_state)
-    )
+        return not agents.inherits(value, ChatCompletionContext.add_message)
+    if agents.can_have_extras(value) or isinstance(value, UserProxyAgent):
+        return False
+    return isinstance(value, BaseChatAgent) and agents.inherits(value, BaseChatAgent.save_state)
 
 
 def _changed_attributes(value: object) -> list[str]:
@@ -156,9 +144,8 @@ def _comparable(value: Any, within: dict[int, Any]) -> object:
         return None
     if len(value) > _MAX_ITEMS:
         return len(value)
-    return [
-        _comparable(each, within) for each in (value.items() if isinstance(value, dict) else value)
-    ]
+    items = value.items() if isinstance(value, dict) else value
+    return [_comparable(each, within) for each in items]
 
 
 def _own_attributes(value: object) -> list[str]:
@@ -168,10 +155,10 @@ def _own_attributes(value: object) -> list[str]:
     """
     names, skipped = list(getattr(value, "__dict__", ())), {*_SETTINGS, *_not_saved(value)}
     for kind in type(value).__mro__:
-        if is_the_users(kind):
+        if agents.is_the_users(kind):
             names += [name for name, default in vars(kind).items() if _is_variable(name, default)]
         else:
-            skipped |= attributes_set_by(kind)
+            skipped |= agents.attributes_set_by(kind)
     return [
         name
         for name in dict.fromkeys(names)

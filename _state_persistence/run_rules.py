@@ -7,11 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from autogen_agentchat.base import (
-    AndTerminationCondition,
-    OrTerminationCondition,
-    TerminationCondition,
-)
+from autogen_agentchat import base
+from autogen_agentchat.base import TerminationCondition
 from autogen_agentchat.conditions import ExternalTermination
 
 from .autogen_internals.agents import is_autogens
@@ -48,7 +45,7 @@ async def _fresh(
     kind = type(condition)
     if isinstance(condition, ExternalTermination):  # Its set() has to reach the run.
         return condition
-    if kind in (AndTerminationCondition, OrTerminationCondition):
+    if kind in (base.AndTerminationCondition, base.OrTerminationCondition):
         return kind(*[await _fresh(each, copies, stack) for each in conditions_within(condition)])
     if id(condition) not in copies:
         copies[id(condition)] = own = copy.copy(condition) if is_autogens(kind) else condition

@@ -1,7 +1,7 @@
 """The stored format, and a view of a saved state.
 
 A snapshot is AutoGen's own state as JSON. It also has our setups, and the extras that AutoGen
-leaves out. Only this file knows where a state keeps the states within it.
+leaves out. All other files reach the states within a state through SavedState.
 """
 
 import json
@@ -156,7 +156,7 @@ class SavedState:
 
     @property
     def unfinished_events(self) -> list[Json]:
-        return list(self.step["events"])
+        return list(self.step["events"]) if self.is_unfinished else []
 
     @property
     def paused_agents(self) -> dict[str, "SavedState"]:

@@ -115,9 +115,8 @@ def _owned_by(node: Node) -> Iterator[OwnedObject]:
         yield OwnedObject(context, f"{owner} model context", BUILD_IT)
     if not inherits(target, BaseChatAgent.save_state):
         is_custom = not is_autogens(target.save_state) and is_the_users(type(target))
-        yield OwnedObject(
-            target, f"{owner} state", BUILD_IT, target.save_state if is_custom else None
-        )
+        save = target.save_state if is_custom else None
+        yield OwnedObject(target, f"{owner} state", BUILD_IT, save)
     for name, memory in node.memories.items():
         yield OwnedObject(memory, f"{owner} memory {name}", _FOR_A_MEMORY)
     for label, extra in node.extras.items():

@@ -9,6 +9,7 @@ from autogen_agentchat.messages import MultiModalMessage, TextMessage
 from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
 from autogen_core.model_context import ChatCompletionContext
 
+from . import saved_tree
 from .autogen_internals import agents, teams
 from .autogen_internals.agents import can_have_extras, holds_messages, inherits, is_autogens
 from .autogen_internals.runs import answers_of, has_broken_off
@@ -20,15 +21,7 @@ from .memory import fill_memory
 from .own_classes import check_savable, saves_full_state
 from .public_messages import find_answers, has_custom_agents
 from .restore_plan import Pair, Plan, pairs_of, refuse_losses, unknown_fields
-from .saved_tree import (
-    EXTRAS_FIELD,
-    METADATA_FIELD,
-    Json,
-    SavedState,
-    parse,
-    serialize,
-    with_metadata,
-)
+from .saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState, parse
 from .tool_state import list_tools, with_extras
 from .validation import check_changes, check_state, setup_of
 
@@ -71,7 +64,7 @@ async def snapshot_of(tree: Node) -> bytes:
     """Do what snapshot() does, for a tree that has its extras already."""
     with as_state_errors("the state would not come back"), keeping_images():
         check_savable(tree)
-        return serialize(await document_of(tree), fast=_can_encode_fast(tree.target))
+        return saved_tree.serialize(await document_of(tree), fast=_can_encode_fast(tree.target))
 
 
 async def document_of(node: Node) -> Json:
@@ -84,7 +77,7 @@ async def document_of(node: Node) -> Json:
         if each.is_team:
             await _check_has_ended(each.target)
             await _check_thread(each.target)
-    document = with_metadata(state, setups := list(map(setup_of, node.with_members())))
+    document = saved_tree.with_metadata(state, setups := list(map(setup_of, node.with_members())))
     if any("answers" in setup for setup in setups):
         for pair in pairs_of(node, SavedState(document)):
             if pair.setup and "answers" in pair.setup:
@@ -95,11 +88,8 @@ async def document_of(node: Node) -> Json:
 def _answers_in(pair: Pair) -> dict[str, bool]:
     """Return which of a team's messages are answers. Later, the state may no longer show that."""
     kinds = (node.kind for node in pair.node.with_members())
-    return (
-        find_answers(pair.saved, pair.setup)
-        if pair.saved.is_team and has_custom_agents(kinds)
-        else {}
-    )
+    is_in_doubt = pair.saved.is_team and has_custom_agents(kinds)
+    return find_answers(pair.saved, pair.setup) if is_in_doubt else {}
 
 
 async def save_extras(node: Node) -> dict[str, Any]:

@@ -17,19 +17,6 @@ from autogen_core.tools import BaseTool, BaseToolWithState, Workbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
 from .autogen_internals import agents
-from .autogen_internals.agents import (
-    SURFERS,
-    WITH_A_CONTEXT,
-    browser_of,
-    inherits,
-    is_autogens,
-    kinds,
-    load_open_page,
-    save_open_page,
-    shown_name_of,
-    stateful_tools_of,
-    workbenches_of,
-)
 from .autogen_internals.teams import fired_groups_of
 from .errors import IF_STATELESS, StateError
 from .identity_dict import IdentityDict
@@ -59,7 +46,7 @@ async def list_tools(node: Node) -> None:
     """Fill in the schemas of this one agent's handoffs and tools."""
     if isinstance(node.target, AssistantAgent):
         node.schemas = agents.handoff_schemas_of(node.target) + await tool_schemas_of(node.target)
-    elif "OpenAIAgent" in kinds(node.target):
+    elif "OpenAIAgent" in agents.kinds(node.target):
         node.schemas = node.target.tools
 
 
@@ -68,13 +55,18 @@ async def _extra_states_of(target: Any) -> list[tuple[str, ExtraState]]:
         return [*await _in_workbenches(target), *_in_memories(target)]
     if isinstance(target, GraphFlow):
         return [("activation_groups", _extra(target, _save_groups, _load_groups))]
-    if kinds(target) & WITH_A_CONTEXT:
+    if agents.kinds(target) & agents.WITH_A_CONTEXT:
         context = target.model_context
         return [("model_context", ExtraState(context, context.save_state, context.load_state))]
-    if kinds(target) & SURFERS:
+    if agents.kinds(target) & agents.SURFERS:
         found = [("chat_history", _extra(target, _save_history, _load_history))]
-        if "FileSurfer" in kinds(target):
-            found.append(("open_page", _extra(browser_of(target), save_open_page, load_open_page)))
+        if "FileSurfer" in agents.kinds(target):
+            found.append(
+                (
+                    "open_page",
+                    _extra(agents.browser_of(target), agents.save_open_page, agents.load_open_page),
+                )
+            )
         return found
     return []
 
@@ -132,7 +124,7 @@ def _by_label(found: list[tuple[str, ExtraState | Node]]) -> dict[str, ExtraStat
 
 async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
     """Return the schemas of the tools in all of the agent's workbenches, in their order."""
-    return [schema for each in workbenches_of(agent) for schema in await schemas_of(each)]
+    return [schema for each in agents.workbenches_of(agent) for schema in await schemas_of(each)]
 
 
 async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
@@ -150,8 +142,10 @@ async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
 async def stateful_tool_names(agent: AssistantAgent) -> set[str]:
     """Return the tools that have a state, such as an AgentTool, or whose workbench has one."""
     names: set[str] = set()
-    for workbench in workbenches_of(agent):
-        names.update(shown_name_of(tool, workbench) for tool in stateful_tools_of(workbench))
+    for workbench in agents.workbenches_of(agent):
+        names.update(
+            agents.shown_name_of(tool, workbench) for tool in agents.stateful_tools_of(workbench)
+        )
         if await _keeps_a_state(f"the workbench {type(workbench).__name__}", workbench.save_state):
             names.update(schema["name"] for schema in await schemas_of(workbench))
     return names
@@ -162,7 +156,7 @@ async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bo
 
     An empty state counts, since it can fill later. Raise StateError if the method fails.
     """
-    if is_autogens(save):  # These return only a label, or the states of what is within.
+    if agents.is_autogens(save):  # These return only a label, or the states of what is within.
         return False
     try:
         await save()
@@ -182,13 +176,11 @@ async def _in_workbenches(agent: AssistantAgent) -> list[tuple[str, ExtraState]]
             names = sorted(tool["name"] for tool in await schemas_of(workbench))
             extra = ExtraState(workbench, workbench.save_state, workbench.load_state)
             found.append((" ".join([kind, *names]), extra))
-        for tool in stateful_tools_of(workbench):
+        for tool in agents.stateful_tools_of(workbench):
             name = agents.shown_name_of(tool, workbench)
-            is_typed = inherits(tool, BaseToolWithState.save_state_json)
-            if is_typed or await _keeps_a_state(
-                f"{agent.name}'s tool {name}", tool.save_state_json
-            ):
-                save = partial(_save_typed, tool) if is_typed else tool.save_state_json
+            is_typed = agents.inherits(tool, BaseToolWithState.save_state_json)
+            save = partial(_save_typed, tool) if is_typed else tool.save_state_json
+            if is_typed or await _keeps_a_state(f"{agent.name}'s tool {name}", save):
                 found.append((f"tool {name}", ExtraState(tool, save, tool.load_state_json)))
     return found
 
@@ -213,7 +205,7 @@ def _in_memories(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
         if hasattr(memory, "save_state") and hasattr(memory, "load_state"):
             save, load = partial(awaited, memory.save_state), partial(awaited, memory.load_state)
             yield label, ExtraState(memory, save, load)
-        elif "RedisMemory" in kinds(memory):
+        elif "RedisMemory" in agents.kinds(memory):
             yield label, _session_tag(memory)
         if isinstance(memory, TextCanvasMemory) and isinstance(memory.canvas, TextCanvas):
             yield "canvas", _extra(memory.canvas, _save_canvas, _load_canvas)

@@ -27,7 +27,7 @@ from ._chats.requests import MAX_DECISIONS, Decision, Request
 from ._chats.turn import ACCEPTED
 from ._chats.view import View
 from ._database.connections import OUTAGES
-from ._database.reads import Chat, ids_of
+from ._database.reads import Chat
 from ._database.writes import create
 from .chats import Chats, Event, Events
 
@@ -55,29 +55,24 @@ class WebChats(Chats):
         """Store an empty chat under a random id, and return that id."""
         chat = await self._chat(secrets.token_urlsafe(32), user)
         with as_chat_errors():
-            await self._builder.store_empty(chat, partial(create, chat, has_a_random_id=True))
+            await self._builder.store_empty(chat, partial(create, chat, is_random=True))
         return chat.id
-
-    async def ids(self, user: str) -> list[str]:
-        return await ids_of(await self._engine(), user)
 
     async def respond(
         self, id: str, user: str | None, request: Request | str, accept: str
     ) -> Response:
         """Take a request, or a stored turn by its id. A refusal at once gets its plain status."""
         chat = await self._chat(id, user)
-        events = (
-            await self._start_a_retry(chat, request)
-            if isinstance(request, str)
-            else self._start(chat, request)
-        )
+        if isinstance(request, str):
+            events = await self._start_a_retry(chat, request)
+        else:
+            events = self._start(chat, request)
         if _EVENT_STREAM not in accept.lower():
             return await _as_one_answer(events)
         if isinstance(first := await events.get(), ChatError):
             raise first
-        return StreamingResponse(
-            _lines(first, events), media_type=_EVENT_STREAM, headers=_UNBUFFERED
-        )
+        lines = _lines(first, events)
+        return StreamingResponse(lines, media_type=_EVENT_STREAM, headers=_UNBUFFERED)
 
     def leave_interrupted_calls_to_approvers(self) -> None:
         self._builder.has_approvers = True
@@ -203,7 +198,8 @@ def _add_lists(
 ) -> None:
     @app.get("/sessions")
     async def list_sessions(name: Annotated[Any, Depends(owner)]) -> Any:
-        return AnyTextResponse({"sessions": await chats.ids(name)})
+        listed = await chats.list(name, limit=2**31 - 1)
+        return AnyTextResponse({"sessions": [chat.id for chat in listed]})
 
     if approvers:
 
@@ -217,9 +213,8 @@ def _guard_the_docs(app: FastAPI) -> None:
     for route in list(app.router.routes):
         assert isinstance(route, Route)
         app.router.routes.remove(route)
-        app.add_api_route(
-            route.path, route.endpoint, methods=["GET", "HEAD"], include_in_schema=False
-        )
+        methods = ["GET", "HEAD"]
+        app.add_api_route(route.path, route.endpoint, methods=methods, include_in_schema=False)
 
 
 # ---- Whose session it is ----

@@ -20,18 +20,12 @@ from _state_persistence.autogen_internals.stopping import stoppable, until_cance
 from _state_persistence.live_tree import tree_of
 
 from . import full_state
+from ._approvals import unfinished_turn
 from ._approvals.guarded_run import run_guarded
 from ._approvals.pausing_agent import PausingAgent
 from ._approvals.unfinished_turn import WAITING as WAITING
 from ._approvals.unfinished_turn import Pending as Pending
-from ._approvals.unfinished_turn import (
-    abandon_turn,
-    deny_call,
-    pausing_agents,
-    pending_calls,
-    unfinished_agents,
-    waiting_call,
-)
+from ._approvals.unfinished_turn import pausing_agents, waiting_call
 
 _Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
 
@@ -98,7 +92,7 @@ async def run_stream(
 
 def pending(target: ChatAgent | Team) -> list[Pending]:
     """Return the calls that wait for a decision."""
-    return pending_calls(tree_of(target))
+    return unfinished_turn.pending_calls(tree_of(target))
 
 
 def approve(target: ChatAgent | Team, id: str) -> None:
@@ -112,12 +106,12 @@ def deny(target: ChatAgent | Team, id: str, reason: str = "") -> None:
     Raise StateError if no call waits under the id, and ValueError if the reason has more than
     2,000 characters.
     """
-    deny_call(waiting_call(tree_of(target), id), reason)
+    unfinished_turn.deny_call(waiting_call(tree_of(target), id), reason)
 
 
 def is_unfinished(target: ChatAgent | Team) -> bool:
     """Return whether a turn has paused or was cut short. Then the target takes no new task."""
-    return bool(unfinished_agents(tree_of(target)))
+    return bool(unfinished_turn.unfinished_agents(tree_of(target)))
 
 
 async def abandon(target: ChatAgent | Team) -> None:
@@ -125,4 +119,4 @@ async def abandon(target: ChatAgent | Team) -> None:
 
     A result that the model has not accepted yet is cut to 10,000 characters.
     """
-    await abandon_turn(tree_of(target))
+    await unfinished_turn.abandon_turn(tree_of(target))

@@ -1,4 +1,4 @@
-"""The web service without HTTP: stream, edit, reload and list chats from your own front end.
+"""Stored chats for your own front end: send, view, edit, approve, stop and list them.
 
 async with Chats(build, "sqlite:///sessions.db") as chats:
     async for event in chats.send("trip", "Hello.", user="ann"):
@@ -18,8 +18,8 @@ from _state_persistence.block import Load
 from _state_persistence.saved_tree import Json
 
 from ._chats.builder import Builder, ServedBuild
-from ._chats.chat_errors import BAD_REQUEST, as_chat_error, as_chat_errors, found, no_such_chat
 from ._chats.chat_errors import ChatError as ChatError
+from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, found, no_such_chat
 from ._chats.redaction import calls_without_keys
 from ._chats.requests import Decision, Request, stored_answer
 from ._chats.stops import dismiss_turn, shown_turn, stop_turn
@@ -96,9 +96,8 @@ class Chats:
         """
         with _as_bad_requests():
             request = Request.of_a_message(key, content, images, replaces, version)
-        async for event in _read(
-            self._start(await self._chat(id, user), request, replaces is None)
-        ):
+        chat = await self._chat(id, user)
+        async for event in _read(self._start(chat, request, creates=replaces is None)):
             yield event
 
     async def decide(
@@ -114,9 +113,8 @@ class Chats:
         `decisions` maps a call's id to True, to False, or to the reason for a denial.
         """
         with _as_bad_requests():
-            request = Request.of_decisions(
-                key, [_decision(*each) for each in dict(decisions).items()]
-            )
+            listed = [_decision(*each) for each in dict(decisions).items()]
+            request = Request.of_decisions(key, listed)
         async for event in _read(self._start(await self._chat(id, user), request)):
             yield event
 
@@ -256,4 +254,4 @@ def _as_bad_requests() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise ChatError(422, BAD_REQUEST, f"The request was refused: {error}.") from error
+        raise bad_request(f"The request was refused: {error}.") from error

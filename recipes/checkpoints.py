@@ -25,7 +25,6 @@ from _state_persistence.autogen_internals.stopping import stoppable, until_cance
 from _state_persistence.autogen_internals.teams import (
     conditions_within,
     max_turns_of,
-    participant_names_of,
     termination_of,
 )
 from _state_persistence.block import Store, open_block
@@ -119,7 +118,7 @@ async def run_turns(
                 return None, True
             async with open_block(tree, store, allow_changes=allow_changes):
                 result = await stoppable(tree, lambda t: team.run(task=task, cancellation_token=t))
-                store.ends_a_run = _is_the_end(team, result)
+                store.ends_a_run = _is_the_end(tree, result)
             return result, store.ends_a_run
 
     for number in range(limit):
@@ -225,24 +224,23 @@ def _check_team(tree: Node) -> None:
 def _counting_conditions(condition: object) -> list[object]:
     """Return each part of a termination condition that counts messages, tokens or time."""
     if isinstance(condition, AndTerminationCondition | OrTerminationCondition):
-        return [
-            part for each in conditions_within(condition) for part in _counting_conditions(each)
-        ]
+        within = conditions_within(condition)
+        return [part for each in within for part in _counting_conditions(each)]
     return [condition] if isinstance(condition, _COUNTING) else []
 
 
-def _is_the_end(team: Team, result: TaskResult) -> bool:
+def _is_the_end(team: Node, result: TaskResult) -> bool:
     reasons = set(str(result.stop_reason).split(", "))  # Conditions that fire together are joined.
     is_pause = reasons in ({_TURN_IS_OVER}, {_STOP_BUTTON})
     return not is_pause or _waits_for_the_user(team, result)
 
 
-def _waits_for_the_user(team: Team, result: TaskResult) -> bool:
+def _waits_for_the_user(team: Node, result: TaskResult) -> bool:
     """Return whether a swarm has handed off to an outsider. It cannot go on after that."""
     last = result.messages[-1] if result.messages else None
-    if not (isinstance(team, Swarm) and isinstance(last, HandoffMessage)):
+    if not (isinstance(team.target, Swarm) and isinstance(last, HandoffMessage)):
         return False
-    return last.target not in participant_names_of(team)
+    return last.target not in [member.name for member in team.members]
 
 
 # ---- The demo ----

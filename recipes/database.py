@@ -22,7 +22,7 @@ from ._chats.stops import ended_calls
 from ._database.deletes import delete, expire
 from ._database.holds import holding
 from ._database.migrations import POOL_SIZE, open_engine
-from ._database.reads import Chat, check_user, ids_of, read_row
+from ._database.reads import Chat, check_user, read_row, summaries_of
 from ._database.writes import ChatStore, SaveDetails, Writer, replace
 
 
@@ -42,7 +42,6 @@ async def db_session(
     machine. `allow_changes` is as in session(). `load(target, data)` gets a row that does not fit.
     Raise StateError if the row cannot be resumed or saved exactly, and SQLAlchemy's errors.
     """
-
     stored: StateReading | None = None
 
     async def write(data: bytes, is_last: bool) -> None:
@@ -52,9 +51,8 @@ async def db_session(
         pending = pending_if_unfinished(tree)
         with knowing_the_keys_of(tree):
             calls = ended_calls(writer, None if pending is None else data)
-        details = SaveDetails(
-            pending, news, calls, gives_up=True
-        )  # A retry would repeat the block.
+        # It gives up a served turn's key, since a retry would repeat this block's work.
+        details = SaveDetails(pending, news, calls, gives_up=True)
         await writer.save(data, details, is_last=is_last, is_served=False)
         stored = reading
 
@@ -105,7 +103,7 @@ async def db_delete(engine: AsyncEngine, id: str, *, user: str | None = None) ->
 async def db_list(engine: AsyncEngine, user: str) -> list[str]:
     """Return the ids of the user's chats, last used first."""
     check_user(user)
-    return await ids_of(engine, user)
+    return [chat.id for chat in await summaries_of(engine, user)]
 
 
 async def db_expire(engine: AsyncEngine, idle: timedelta) -> int:

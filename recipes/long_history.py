@@ -108,10 +108,8 @@ class RecentTurns(ChatCompletionContext):
         ends = [start for start in starts if start > covered]
         for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
             end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
-            summary = self._summary
-            for piece in _pieces(
-                messages_of(self)[covered:end], self._max_characters or sys.maxsize
-            ):
+            summary, messages = self._summary, messages_of(self)[covered:end]
+            for piece in _pieces(messages, self._max_characters or sys.maxsize):
                 text, is_cut_off = await _summarize(summarizer, summary, piece)
                 if is_cut_off and self._summary:
                     return  # It could lack the facts of the earlier one. The next turn tries again.

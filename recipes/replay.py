@@ -16,6 +16,7 @@ from autogen_core.model_context import ChatCompletionContext, ChatCompletionCont
 from autogen_core.models import LLMMessage
 from pydantic import BaseModel
 
+from _state_persistence.autogen_internals import teams
 from _state_persistence.autogen_internals.agents import (
     handoff_targets_of,
     holds_messages,
@@ -25,13 +26,6 @@ from _state_persistence.autogen_internals.agents import (
     runner_of,
     stateful_tools_of,
     workbenches_of,
-)
-from _state_persistence.autogen_internals.teams import (
-    has_selector_func,
-    message_classes_of,
-    message_factory_of,
-    participants_of,
-    speaking_name_of,
 )
 from _state_persistence.images import keeping_images
 from _state_persistence.live_tree import tree_of
@@ -74,7 +68,7 @@ async def replay(
     participants.needs_approval = _tools_that_need_approval(agents)
     with keeping_images():
         check_columns(table := as_table(rows), participants, ignore)
-        doubts = await _doubts_about(target, agents) if table else []
+        doubts = await _doubts_about(target, agents) if table else {}
         state, histories = await _filled_state(target, table, participants, agents, doubts)
         _check_doubts(target.name, doubts, accept)
         await restore(target, to_json(state, fast=True))
@@ -101,25 +95,20 @@ async def _filled_state(
 ) -> tuple[Json, dict[str, list[Json]]]:
     """Return the target's state with the log in it, and the histories that it has no place for."""
     state = SavedState(json.loads(json.dumps(await target.save_state())))
-    contexts = {
-        name: (state.member(name) if state.is_team else state).context or {} for name in agents
-    }
+    contexts = {n: (state.member(n) if state.is_team else state).context or {} for n in agents}
     if is_a_context(table):
         histories = {target.name: read_context(table, participants)}
         contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
     else:
-        log = assign_turns(
-            read_rows(*without_repeats(table), participants, doubts), participants, doubts
-        )
+        log = read_rows(*without_repeats(table), participants, doubts)
+        log = assign_turns(log, participants, doubts)
         if participants.kind == "agent":
             histories = {target.name: await history_of(target.name, log, doubts)}
         else:
             histories = await fill_team(state, log, participants, agents, doubts)
     for name, context in contexts.items():
         for tool in await _stateful_tools_called(agents[name], histories[name]):
-            doubts.append(
-                ("tool_state", f"a log does not restore the state of {name}'s tool {tool}")
-            )
+            doubts[f"a log does not restore the state of {name}'s tool {tool}"] = "tool_state"
         if "messages" in context:
             context["messages"] += histories.pop(name)
     return state.json, histories
@@ -133,9 +122,9 @@ async def _add_messages(agent: AssistantAgent, history: list[Json]) -> None:
 
 
 def _check_doubts(name: str, doubts: Doubts, accept: Collection[str]) -> None:
-    if refused := [doubt for doubt in dict.fromkeys(doubts) if doubt[0] not in accept]:
-        causes = "; ".join(f"{cause} ({kind})" for kind, cause in refused)
-        kinds = list(dict.fromkeys([*accept, *(kind for kind, _cause in refused)]))
+    if refused := {cause: kind for cause, kind in doubts.items() if kind not in accept}:
+        causes = "; ".join(f"{cause} ({kind})" for cause, kind in refused.items())
+        kinds = list(dict.fromkeys([*accept, *refused.values()]))
         raise StateError(
             f"the replay of {name} may not be exact: {causes}. To go on, pass accept={kinds}"
         )
@@ -153,7 +142,7 @@ async def _stateful_tools_called(agent: AssistantAgent, history: list[Json]) -> 
 
 async def _participants_of(target: Any) -> tuple[Participants, dict[str, AssistantAgent]]:
     kind = next((name for team, name in _TEAMS.items() if isinstance(target, team)), "agent")
-    members = [target] if kind == "agent" else participants_of(target)
+    members = [target] if kind == "agent" else teams.participants_of(target)
     agents = {}
     for member in members:
         if isinstance(member, UserProxyAgent) and kind != "agent":
@@ -166,39 +155,31 @@ async def _participants_of(target: Any) -> tuple[Participants, dict[str, Assista
         agents[member.name] = member
 
     tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
-    factory = _FACTORY if kind == "agent" else message_factory_of(target)
+    factory = _FACTORY if kind == "agent" else teams.message_factory_of(target)
     parse = _parse_alone if kind == "agent" else factory.create
-    classes = {**_OTHER_CLASSES, **message_classes_of(factory)}
+    classes = {**_OTHER_CLASSES, **teams.message_classes_of(factory)}
     return Participants(kind, [member.name for member in members], tools, parse, classes), agents
 
 
 async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> Doubts:
     """Say what the target keeps that no log shows."""
-    doubts = []
-    if has_selector_func(target):
-        doubts.append(
-            ("selector_func", "a log does not say which speakers the selector_func chose")
-        )
+    doubts: Doubts = {}
+    if teams.has_selector_func(target):
+        doubts["a log does not say which speakers the selector_func chose"] = "selector_func"
     owners = {}
     if isinstance(target, SelectorGroupChat):
         owners[id(model_context_of(target))] = "the selector"
     for name, agent in agents.items():
         if memories_of(agent):
-            doubts.append(("memory", f"a log does not restore {name}'s memory"))
+            doubts[f"a log does not restore {name}'s memory"] = "memory"
         if type(agent) not in _KNOWN_CLASSES:
-            doubts.append(
-                ("subclass", f"{name} is a subclass, which may keep more than a log shows")
-            )
+            doubts[f"{name} is a subclass, which may keep more than a log shows"] = "subclass"
         if await _keeps_more_than_messages(agent.model_context):
-            doubts.append(
-                (
-                    "context",
-                    f"{name} has a custom model context, which may keep more than a log shows",
-                )
-            )
+            cause = f"{name} has a custom model context, which may keep more than a log shows"
+            doubts[cause] = "context"
         owner = owners.setdefault(id(agent.model_context), name)
         if owner != name:
-            doubts.append(("context", f"{name} shares a model context with {owner}"))
+            doubts[f"{name} shares a model context with {owner}"] = "context"
     return doubts
 
 
@@ -213,7 +194,7 @@ async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
         names |= {schema["name"]: [] for schema in await workbench.list_tools()}
         for tool in stateful_tools_of(workbench):
             if runner := runner_of(tool):
-                within = [speaking_name_of(node.target) for node in tree_of(runner).walk()]
+                within = [teams.speaking_name_of(node.target) for node in tree_of(runner).walk()]
                 names[tool.name] = list(dict.fromkeys(within))
     return names
 

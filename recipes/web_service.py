@@ -69,19 +69,16 @@ async def _main() -> None:
             build = partial(build_agent, model)
         else:
             build = import_from_string(args.build)
-        engine = await open_database(
-            os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db"
-        )
+        url = os.getenv("DATABASE_URL", "").strip() or "sqlite:///sessions.db"
+        engine = await open_database(url)
         stack.push_async_callback(engine.dispose)
         if engine.url.database == ":memory:":
             raise ValueError("DATABASE_URL must name a file: sessions in memory would be lost")
-        await (
-            chats := WebChats(build, engine)
-        ).check()  # uvicorn would report it with a traceback.
+        chats = WebChats(build, engine)
+        await chats.check()  # uvicorn would report it with a traceback.
         # No access log: every path holds a session's id.
-        await _Server(
-            uvicorn.Config(make_app(chats), args.host, args.port, access_log=False)
-        ).serve()
+        config = uvicorn.Config(make_app(chats), args.host, args.port, access_log=False)
+        await _Server(config).serve()
         await asyncio.sleep(0)  # uvicorn passes Ctrl-C on. It must land here, not in the cleanup.
 
 

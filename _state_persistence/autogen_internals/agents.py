@@ -1,14 +1,16 @@
-"""What an agent was built with: its classes, its model context, its tools and its memories.
+"""What an agent was built with: its classes, its model, its context, its tools and its memories.
 
 An agent that has no such thing gives None or an empty list.
 """
 
+import copy
 import dis
 import inspect
 from abc import ABC
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any, Generic, Protocol
 
 from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
@@ -194,9 +196,8 @@ async def reset_context(context: ChatCompletionContext) -> None:
 
 def stateful_tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
     """Return the workbench's tools that save a state, such as an AgentTool."""
-    tools = [
-        tool for tool in getattr(workbench, "_tools", None) or () if isinstance(tool, BaseTool)
-    ]
+    listed = getattr(workbench, "_tools", None) or ()
+    tools = [tool for tool in listed if isinstance(tool, BaseTool)]
     return [tool for tool in tools if not inherits(tool, BaseTool.save_state_json)]
 
 
@@ -218,3 +219,82 @@ def revisions_of(canvas: TextCanvas) -> dict[str, list[str]]:
 
 def clear_canvas(canvas: TextCanvas) -> None:
     canvas._files.clear()
+
+
+# ---- Model clients ----
+
+
+def clients_within(model: Any) -> Iterator[Any]:
+    """Yield the model client, and each one that it wraps, as a ChatCompletionCache does."""
+    yield model
+    if inner := getattr(model, "__dict__", {}).get("client"):
+        yield from clients_within(inner)
+
+
+def api_key_of(client: object) -> object:
+    """Return the API key of an OpenAI or Anthropic client, or None."""
+    return getattr(getattr(client, "_client", None), "api_key", None)
+
+
+def is_anthropics(client: object) -> bool:
+    return "BaseAnthropicChatCompletionClient" in kinds(client)
+
+
+def thinking_of(client: object) -> str | None:
+    """Return the type of thinking that an Anthropic client asks for, such as "disabled"."""
+    thinking = getattr(client, "_create_args", {}).get("thinking")
+    return str(thinking.get("type")) if thinking else None
+
+
+def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
+    """Set the tools that Anthropic's client repeats in a request that has none of its own."""
+    from autogen_ext.models.anthropic._anthropic_client import convert_tools  # It needs an extra.
+
+    client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
+
+
+def with_own_last_tools(model: Any) -> Any:
+    """Return a copy of Anthropic's client, also within a cache, or any other client as it is.
+
+    That client repeats the tools of its last request, which may have been another chat's. The copy
+    has its own note of those. It shares all other attributes, such as the count of tokens.
+    """
+    if "ChatCompletionCache" in kinds(model) and any(map(is_anthropics, clients_within(model))):
+        cache = copy.copy(model)
+        cache.client = with_own_last_tools(model.client)
+        return cache
+    if not is_anthropics(model):
+        return model
+    duplicate: Any = object.__new__(_with_own_slots(model.__class__))
+    duplicate.__dict__ = vars(model)
+    duplicate._client, duplicate._last_used_tools = model._client, []
+    return duplicate
+
+
+def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
+    """Return a copy of Anthropic's client that shows each raw message or event to a listener.
+
+    The client mixes thinking with text, and drops the reason for a refusal.
+    """
+
+    async def events(stream: Any) -> AsyncIterator[Any]:
+        async for event in stream:
+            listener(event)
+            yield event
+
+    async def create(**request: Any) -> Any:
+        reply = await client._client.messages.create(**request)
+        if request.get("stream"):
+            return events(reply)
+        listener(reply)
+        return reply
+
+    duplicate = with_own_last_tools(client)
+    duplicate._client = SimpleNamespace(messages=SimpleNamespace(create=create))
+    return duplicate
+
+
+@cache
+def _with_own_slots(kind: type) -> type:
+    """Return a subclass that keeps two attributes in slots, and so outside the shared ones."""
+    return type(kind.__name__, (kind,), {"__slots__": ("_client", "_last_used_tools")})

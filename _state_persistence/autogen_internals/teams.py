@@ -7,11 +7,7 @@ container, which has the messages that this participant has not read yet.
 from collections.abc import Mapping
 from typing import Any
 
-from autogen_agentchat.base import (
-    ChatAgent,
-    Team,
-    TerminationCondition,
-)
+from autogen_agentchat.base import ChatAgent, Team, TerminationCondition
 from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage, MessageFactory
 from autogen_agentchat.teams import BaseGroupChat, GraphFlow, SelectorGroupChat
 from autogen_core import AgentId, SingleThreadedAgentRuntime
@@ -24,10 +20,6 @@ from .agents import reset_context
 
 def participants_of(team: BaseGroupChat) -> list[ChatAgent | Team]:
     return list(team._participants)
-
-
-def participant_names_of(team: BaseGroupChat) -> list[str]:
-    return list(team._participant_names)
 
 
 def speaking_name_of(target: ChatAgent | Team) -> str:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nu
 from dataclasses import dataclass, field
 from typing import Any
 
-from autogen_agentchat.base import TaskResult, Team
+from autogen_agentchat.base import TaskResult
 from autogen_agentchat.messages import ModelClientStreamingChunkEvent
 from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 from autogen_core import CancellationToken
@@ -23,14 +23,8 @@ from _state_persistence.snapshot import reload, snapshot
 from _state_persistence.tool_state import tool_schemas_of
 from _state_persistence.validation import fingerprint
 
-from .unfinished_turn import (
-    WAITING,
-    Call,
-    block_of,
-    check_no_run,
-    pausing_agents,
-    unfinished_agents,
-)
+from . import unfinished_turn
+from .unfinished_turn import WAITING, Call, block_of, pausing_agents, unfinished_agents
 
 Reader = Callable[[Any], Awaitable[None]]  # It gets each item of the stream but the result.
 _Censor = Callable[[FunctionExecutionResult], FunctionExecutionResult]
@@ -44,7 +38,7 @@ class GuardedRun:
     censor: _Censor  # Each tool's result goes through this before it is kept.
     tool_hashes: dict[str, dict[str, str]] = field(default_factory=dict)  # By agent and tool.
     batches: list[int] = field(default_factory=list)
-    heard: int = 0  # By the agent that is speaking.
+    heard: int = 0  # How many messages the agent that is speaking was handed.
     last_saved: bytes | None = None  # The snapshot to go back to after an error.
     error: Exception | None = None  # Of a save. The turn pauses, and run() raises it.
 
@@ -66,9 +60,7 @@ class GuardedRun:
 
     def dump(self, events: Sequence[Any]) -> list[dict[str, Any]]:
         """Return the events as JSON. Only a team needs an agent's earlier events again."""
-        return (
-            [dict(event.dump()) for event in events] if isinstance(self.tree.target, Team) else []
-        )
+        return [dict(event.dump()) for event in events] if self.tree.is_team else []
 
     def parse(self, dumps: list[dict[str, Any]]) -> list[Any]:
         with keeping_images():
@@ -85,9 +77,8 @@ async def run_guarded(
     """Run any target until it ends or pauses. A cancel stops it at once."""
 
     async def work(token: CancellationToken) -> TaskResult:
-        return await _read(
-            tree.target.run_stream(task=task, cancellation_token=token, **options), read
-        )
+        stream = tree.target.run_stream(task=task, cancellation_token=token, **options)
+        return await _read(stream, read)
 
     if not pausing_agents(tree):
         return await stoppable(tree, work)
@@ -121,7 +112,7 @@ def _pausable(tree: Node, batches: list[int]) -> AbstractAsyncContextManager[Non
 
 def _check(tree: Node, task: Any) -> None:
     check_places(tree)
-    check_no_run(tree)
+    unfinished_turn.check_no_run(tree)
     block_of(tree)
     if task is not None and unfinished_agents(tree):
         cure = "Decide its calls and run it with no task, or abandon it."

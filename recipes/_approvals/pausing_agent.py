@@ -55,10 +55,8 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> _Items:
         if self.current_run is None:
-            cure = f"Use run or run_stream from {RECIPES}.approvals."
-            raise StateError(
-                f"{self.name} has to be able to pause, and AutoGen's run cannot. {cure}"
-            )
+            fault = f"{self.name} has to be able to pause, and AutoGen's run cannot."
+            raise StateError(f"{fault} Use run or run_stream from {RECIPES}.approvals.")
         if self.step:  # A team hands over the same messages again, and the context has them.
             self.current_run.heard = self.step.heard
             items = self._go_on(self.step, self.current_run, cancellation_token)
@@ -77,9 +75,8 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
             usage=RequestUsage(prompt_tokens=0, completion_tokens=0),
             cached=False,
         )
-        return self.enter_tool_loop(
-            reply, run.parse(step.events), step.iteration, cancellation_token
-        )
+        events = run.parse(step.events)
+        return self.enter_tool_loop(reply, events, step.iteration, cancellation_token)
 
     # ---- The tool loop ----
 
@@ -132,9 +129,8 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
         news: asyncio.Queue[Any] = asyncio.Queue()  # Events, and tasks that have ended.
         tasks = {}
         for call in calls:
-            task = self.start_call(
-                call.request, news, partial(run.finish, call), cancellation_token
-            )
+            on_result = partial(run.finish, call)
+            task = self.start_call(call.request, news, on_result, cancellation_token)
             task.add_done_callback(news.put_nowait)
             tasks[task] = call
         running = dict(tasks)

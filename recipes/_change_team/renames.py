@@ -4,17 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from _state_persistence import saved_tree
 from _state_persistence.autogen_internals.agents import can_have_extras
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node, Place
 from _state_persistence.restore_plan import Pair, holds_data
-from _state_persistence.saved_tree import (
-    EXTRAS_FIELD,
-    METADATA_FIELD,
-    UNFINISHED_FIELD,
-    Json,
-    SavedState,
-)
+from _state_persistence.saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState
 
 Renamed = Mapping[str, str | None]  # From an old name to its new one, or to None if it is gone.
 
@@ -104,7 +99,7 @@ async def accept_class(pair: Pair) -> list[str]:
 def _fits(pair: Pair, own: SavedState) -> bool:
     """Return whether both states are of one type, and the node has a place for each saved field."""
     saved = pair.saved
-    judged_later = {METADATA_FIELD, UNFINISHED_FIELD}
+    judged_later = {METADATA_FIELD, saved_tree.UNFINISHED_FIELD}
     if can_have_extras(pair.node.target) or not holds_data(saved.json.get(EXTRAS_FIELD)):
         judged_later.add(EXTRAS_FIELD)
     is_same_type = saved.type == own.type or saved.is_unfinished

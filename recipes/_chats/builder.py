@@ -141,9 +141,8 @@ async def _check_build(one: Node, other: Node) -> None:
     check_places(one)
     await checked_tools(one)
     check_savable(await with_extras(one, lists_tools=False))
-    theirs = {
-        id(each.value) for each in owned_objects_in(await with_extras(other, lists_tools=False))
-    }
+    await with_extras(other, lists_tools=False)
+    theirs = {id(each.value) for each in owned_objects_in(other)}
     for each in owned_objects_in(one):
         if id(each.value) in theirs:
             raise StateError(f"every session would share {each.name}. {each.cure}")

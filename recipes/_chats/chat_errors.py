@@ -13,11 +13,9 @@ from .._database.writes import OvertakenError
 from .redaction import error_without_keys, log_failure
 
 CANNOT_GO_ON = "This answer cannot go on. Stop it to free the chat."
-BAD_REQUEST = "This request is not valid."
 OUR_FAULT = "Something went wrong on our side."
-_CONFLICTS: dict[
-    type, tuple[str, ...]
-] = {  # The words for the person, and the detail for a programmer.
+# The words for the person, and the detail for a programmer.
+_CONFLICTS: dict[type, tuple[str, ...]] = {
     OvertakenError: (
         "The chat changed while this was being answered. Reload it.",
         "The turn was stopped, or another turn was stored first. Unless you stopped it, send your "
@@ -50,6 +48,10 @@ class ChatError(StateError):
         return type(self), (self.status, *self.args), vars(self)
 
 
+def bad_request(detail: str) -> ChatError:
+    return ChatError(422, "This request is not valid.", detail)
+
+
 def no_such_chat() -> ChatError:
     return ChatError(404, "This chat does not exist, or it was deleted.", "No such session.")
 
@@ -73,10 +75,8 @@ def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatE
         return logged(outage, "The database", error)
     detail = "The turn failed. The server's log has the cause."
     if isinstance(error, StateError):
-        outcome = (
-            "turn was stored only in part" if is_partly_stored else "session was left as it was"
-        )
-        detail = f"The {outcome}: {_own_words(error)}"
+        what = "turn was stored only in part" if is_partly_stored else "session was left as it was"
+        detail = f"The {what}: {_own_words(error)}"
     return logged(ChatError(500, OUR_FAULT, detail), "The turn", error)
 
 

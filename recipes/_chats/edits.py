@@ -5,7 +5,7 @@ from _state_persistence.saved_tree import Json
 from .._database.reads import Chat, ChatRow, Save, read_record, state_before
 from .._database.writes import BEGINS_A_TURN, Edit
 from .builder import Builder
-from .chat_errors import BAD_REQUEST, ChatError
+from .chat_errors import ChatError, bad_request
 from .requests import Request
 from .view import read_view
 
@@ -33,15 +33,13 @@ async def check_edit(builder: Builder, chat: Chat, row: ChatRow, request: Reques
     position = _check_is_the_persons(messages, request.replaces)
     replaced, place = _saves_from(saves, position)
     if any(save.tool_has_begun for save in replaced):
+        detail = "A guarded tool has begun since this message, and could run again."
         words = "This message cannot be edited, since a tool has run after it."
-        raise ChatError(
-            409, words, "A guarded tool has begun since this message, and could run again."
-        )
+        raise ChatError(409, words, detail)
     if BEGINS_A_TURN not in messages[position]:
         raise ChatError(409, *_NOT_KEPT)
-    return Edit(
-        replaced[0].revision, messages[position], messages[:position], replaced[0].messages[:place]
-    )
+    first = replaced[0]
+    return Edit(first.revision, messages[position], messages[:position], first.messages[:place])
 
 
 async def starting_state(chat: Chat, row: ChatRow, edit: Edit) -> bytes:
@@ -56,9 +54,7 @@ def _check_is_the_persons(messages: list[Json], position: int | None) -> int:
         message = messages[position]
         if message["source"] == "user" and message.get(BEGINS_A_TURN, True):
             return position
-    raise ChatError(
-        422, BAD_REQUEST, "replaces must be the position of one of the person's messages."
-    )
+    raise bad_request("replaces must be the position of one of the person's messages.")
 
 
 def _saves_from(saves: list[Save], position: int) -> tuple[list[Save], int]:

@@ -86,9 +86,8 @@ class PublicMessageFilter(ExitStack):
         if not self.tree.is_team:
             self.lone = _Speaker(self.tree, self)
         for team in filter(_is_a_team, self.tree.walk(_is_a_team)):
-            for member, container in zip(
-                team.members, await containers_of(team.target), strict=True
-            ):
+            containers = await containers_of(team.target)
+            for member, container in zip(team.members, containers, strict=True):
                 if not member.is_team:
                     put_into(container, _WatchedParticipant(_Speaker(member, self)))
             if isinstance(team.target, MagenticOneGroupChat):
@@ -134,11 +133,8 @@ class _Speaker:
         self.model, *self.inner_models = [output.watch_the_model_of(n.target) for n in inner.walk()]
         self.is_an_assistant = isinstance(inner.target, AssistantAgent)
         self.failures: list[FunctionExecutionResult] = []  # Of its tools, and of its sub-agents'.
-        self.error_starts = tuple(
-            _CAUGHT_ERRORS[kind]
-            for n in inner.walk()
-            for kind in kinds(n.target) & _CAUGHT_ERRORS.keys()
-        )
+        within = {kind for each in inner.walk() for kind in kinds(each.target)}
+        self.error_starts = tuple(_CAUGHT_ERRORS[kind] for kind in within & _CAUGHT_ERRORS.keys())
         self.open_calls = len(unfinished_agents(node))  # While there is one, sub-agents speak.
         self.chunks = ChunksWithoutReasoning()
         self.held = ""  # What may be the start of an API key.
@@ -249,10 +245,8 @@ def words_of(
 
 def words_of_a_thought(thought: str | None, node: Node) -> str:
     """Return what is public of a stored thought, which is AutoGen's word for text beside a call."""
-    assistant = unwrapped(node).target
-    is_words = isinstance(assistant, AssistantAgent) and thoughts_are_words(
-        model_client_of(assistant)
-    )
+    agent = unwrapped(node).target
+    is_words = isinstance(agent, AssistantAgent) and thoughts_are_words(model_client_of(agent))
     return without_reasoning(thought) if thought and is_words else ""
 
 
@@ -264,9 +258,7 @@ def _public_summary(
     text, own = summary.content, list(filter(_has_failed, summary.results))
     if not all(result.content and result.content in text for result in own):
         return f"The tool {own[0].name} failed."  # A formatter has changed the error's text.
-    errors = {
-        each.content: f"The tool {each.name} failed." for each in [*failures, *own] if each.content
-    }
+    errors = {r.content: f"The tool {r.name} failed." for r in [*failures, *own] if r.content}
     for result in summary.results:
         if _has_failed(result):
             public = errors[result.content]
@@ -311,6 +303,5 @@ def without_images(message: Json) -> Json:
 
 def images_in(content: object) -> list[Image]:
     """Return the images in a message's content, which is a text or a list of parts."""
-    return (
-        [part for part in content if isinstance(part, Image)] if isinstance(content, list) else []
-    )
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, Image)]

@@ -8,12 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from _state_persistence.autogen_internals.agents import (
-    model_client_of,
-    model_context_of,
-    workbenches_of,
-)
-from _state_persistence.autogen_internals.clients import api_key_of, clients_within
+from _state_persistence.autogen_internals import agents
 from _state_persistence.command_line import explain
 from _state_persistence.live_tree import Node
 
@@ -110,11 +105,11 @@ def _environments_keys() -> list[str]:
 
 def _keys_of(agent: Any) -> Iterator[object]:
     """Yield what build() may have given as a key to the agent's models and MCP servers."""
-    summarizer = getattr(model_context_of(agent), "summarizer", None)
-    for model in (model_client_of(agent), summarizer):
-        for client in clients_within(model):
-            yield api_key_of(client)
-    for workbench in workbenches_of(agent):
+    summarizer = getattr(agents.model_context_of(agent), "summarizer", None)
+    for model in (agents.model_client_of(agent), summarizer):
+        for client in agents.clients_within(model):
+            yield agents.api_key_of(client)
+    for workbench in agents.workbenches_of(agent):
         server = getattr(workbench, "server_params", None)
         settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
         for name, value in settings.items():

@@ -14,7 +14,7 @@ from _state_persistence.saved_tree import Json
 
 from .._approvals.unfinished_turn import MAX_REASON_CHARACTERS
 from .._database.reads import ChatRow, hash_of
-from .chat_errors import BAD_REQUEST, ChatError
+from .chat_errors import ChatError, bad_request
 from .redaction import calls_without_keys
 
 MAX_DECISIONS = 100
@@ -53,12 +53,9 @@ class Request:
         """Return the request, or raise a 422."""
         _check_text(message, "A message")
         if {type(replaces), type(version)} not in ({int}, {type(None)}):
-            raise ChatError(
-                422, BAD_REQUEST, "An edit needs both replaces and version, as whole numbers."
-            )
-        request = cls(
-            *_id_and_hash(key), message, None if images is None else list(images), replaces, version
-        )
+            raise bad_request("An edit needs both replaces and version, as whole numbers.")
+        listed = None if images is None else list(images)
+        request = cls(*_id_and_hash(key), message, listed, replaces, version)
         if replaces is None or images is not None:  # Else it may keep the photos that it replaces.
             request.check_is_not_empty()
         return request
@@ -120,9 +117,7 @@ class Request:
         if row.status is None:
             return None
         if row.content_hash != (self.content_hash or ""):
-            raise ChatError(
-                422, BAD_REQUEST, "This Idempotency-Key was used with other content. Use a new one."
-            )
+            raise bad_request("This Idempotency-Key was used with other content. Use a new one.")
         return stored_answer(row)
 
     def answer_without_a_turn(self, row: ChatRow) -> Json | None:
@@ -158,19 +153,15 @@ def stored_answer(row: ChatRow) -> Json | None:
 
 
 def closed_key() -> ChatError:
-    words = "This cannot be sent again, since a tool may have run for it."
-    return ChatError(
-        409, words, "This key's turn was stopped or abandoned, and a tool may have run."
-    )
+    detail = "This key's turn was stopped or abandoned, and a tool may have run."
+    return ChatError(409, "This cannot be sent again, since a tool may have run for it.", detail)
 
 
 def _id_and_hash(key: str | None) -> tuple[str, str | None]:
     if key is None:
         return secrets.token_hex(32), None
     if not (isinstance(key, str) and 0 < len(key) <= _MAX_KEY_LENGTH):
-        raise ChatError(
-            422, BAD_REQUEST, f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters."
-        )
+        raise bad_request(f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters.")
     return hash_of(key), ""
 
 

@@ -25,15 +25,9 @@ from _state_persistence.saved_tree import Json
 from _state_persistence.snapshot import snapshot
 from _state_persistence.validation import check_can_go_back
 
+from .._approvals import unfinished_turn
 from .._approvals.guarded_run import run_guarded
-from .._approvals.unfinished_turn import (
-    abandon_turn,
-    deny_call,
-    has_begun_a_guarded_tool,
-    pending_if_unfinished,
-    unfinished_agents,
-    waiting_call,
-)
+from .._approvals.unfinished_turn import pending_if_unfinished, unfinished_agents, waiting_call
 from .._database.reads import ChatRow
 from .._database.writes import BEGINS_A_TURN, ChatStore, SaveDetails, Writer
 from .builder import Builder
@@ -57,9 +51,7 @@ class ServedRun:
         self.saving = asyncio.Lock()  # A late write of the words would double what a save took.
         self.has_saved = False
         self.answer: Json | None = None  # Once it is stored.
-        self._unsaved: list[
-            Json
-        ] = []  # The person's message, and earlier ones that the record lacks.
+        self._unsaved: list[Json] = []  # The person's message, and any that the record lacks.
         self._said: list[Json] = []  # The agents' messages since the last save.
         self._drafts: dict[str, str] = {}  # The chunks so far, by speaker.
         self._reply, self._is_cut_off = "", False
@@ -103,19 +95,18 @@ class ServedRun:
             if decision.approve:
                 waiting_call(tree, decision.id).approve()
             else:
-                deny_call(waiting_call(tree, decision.id), decision.reason)
+                unfinished_turn.deny_call(waiting_call(tree, decision.id), decision.reason)
         if request.message is None:
             return None
         if unfinished_agents(tree):
             await self._give_up()
         images = list(request.images or ())
-        self._unsaved.append(
-            {**public_message("user", request.message, images), BEGINS_A_TURN: True}
-        )
+        message = public_message("user", request.message, images)
+        self._unsaved.append({**message, BEGINS_A_TURN: True})
         return await _task(tree, request.message, images)
 
     async def _give_up(self) -> None:
-        await abandon_turn(self.tree)
+        await unfinished_turn.abandon_turn(self.tree)
         await uninterrupted(self._save(await snapshot(self.tree.target), False, gives_up=True))
 
     # ---- The run ----
@@ -132,11 +123,9 @@ class ServedRun:
         except StateError:  # Of a save or a check, and not of the model.
             raise
         except Exception as error:
-            stored = (
-                "The turn is stored as unfinished. To go on, retry it."
-                if self.has_saved
-                else "Nothing was stored in the chat."
-            )
+            stored = "Nothing was stored in the chat."
+            if self.has_saved:
+                stored = "The turn is stored as unfinished. To go on, retry it."
             failure = ChatError(502, "The answer failed.", f"The model call failed. {stored}")
             raise logged(failure, "The model call", error) from error
 
@@ -156,12 +145,8 @@ class ServedRun:
         self.emit(name, without_images(data))
 
     def _streaming(self) -> list[Json]:
-        drafts = {source: without_reasoning(text) for source, text in self._drafts.items()}
-        return [
-            public_message(s, without_surrogates(text))
-            for s, text in drafts.items()
-            if text.strip()
-        ]
+        drafts = {s: without_surrogates(without_reasoning(t)) for s, t in self._drafts.items()}
+        return [public_message(source, text) for source, text in drafts.items() if text.strip()]
 
     # ---- Saves ----
 
@@ -170,20 +155,18 @@ class ServedRun:
             await uninterrupted(self._save(state, is_last))  # Else nobody knows if it was stored.
 
     async def _save(self, state: bytes, is_last: bool, gives_up: bool = False) -> None:
-        pending, request = pending_if_unfinished(self.tree), self.request
+        pending, content_hash = pending_if_unfinished(self.tree), self.request.content_hash
         async with self.saving:
             details = SaveDetails(
                 pending=pending and calls_without_keys(pending),
                 messages=self._unsaved + (said := self._said.copy()),
                 calls=ended_calls(self.writer, None if pending is None else state),
                 gives_up=gives_up,
-                tool_has_begun=has_begun_a_guarded_tool(self.tree),
+                tool_has_begun=unfinished_turn.has_begun_a_guarded_tool(self.tree),
                 words=self._streaming(),
             )
             if not gives_up:  # A request with no key needs one too, if a retry could follow.
-                details.content_hash = (
-                    request.content_hash if is_last else request.content_hash or ""
-                )
+                details.content_hash = content_hash if is_last else content_hash or ""
             if is_last:
                 details.reply, details.is_cut_off = self._reply, self._is_cut_off
             await self.writer.save(state, details, is_last=is_last)
@@ -211,9 +194,8 @@ async def _task(tree: Node, text: str, images: list[Image]) -> BaseChatMessage:
             text = text if text.strip() else NO_CAPTION
             return HandoffMessage(source="user", target=target, content=text, context=[*photos])
     if images:  # Providers reject an empty part of text.
-        return MultiModalMessage(
-            source="user", content=[text, *images] if text.strip() else [*images]
-        )
+        caption = [text] if text.strip() else []
+        return MultiModalMessage(source="user", content=[*caption, *images])
     return TextMessage(source="user", content=text)
 
 

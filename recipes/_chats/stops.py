@@ -34,10 +34,8 @@ async def stop_turn(builder: Builder, chat: Chat) -> None:
     ours = {row.holder, *(turn.turn_holder for turn in turns)} - {None}
     for holder in ours:
         await wait_for_holder(chat, str(holder))
-    # An edit that has saved nothing leaves the chat as it was.
-    if row.saved_by and not any(
-        t.status is None and t.request["replaces"] is not None for t in turns
-    ):
+    is_an_edit = any(each.status is None and each.request["replaces"] is not None for each in turns)
+    if row.saved_by and not is_an_edit:  # One that has saved nothing leaves the chat as it was.
         ours.add(row.saved_by)
     if (await found(chat)).saved_by in ours:
         async with holding(chat) as hold:
@@ -76,9 +74,8 @@ async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:
     if builder.has_approvers and any(call["may_have_run"] for call in row.pending):
         return await close_open_keys(hold)  # Only they can tell what became of that call.
     writer = Writer(hold, row)
-    details = SaveDetails(
-        None, [] if row.is_recorded else None, ended_calls(writer, None), gives_up=True
-    )
+    calls = ended_calls(writer, None)
+    details = SaveDetails(None, [] if row.is_recorded else None, calls, gives_up=True)
 
     async def write(data: bytes, _is_last: bool = True) -> None:
         await uninterrupted(writer.save(data, details))

@@ -45,9 +45,8 @@ class ServedTurn:
         async with AsyncExitStack() as stack:
             try:
                 after = self.stored.wait_for_earlier_ones if self.other_turns else None
-                await until_cancelled(
-                    stack.enter_async_context(holding(self.chat, self.hold, after)), self.stop
-                )
+                waiting = stack.enter_async_context(holding(self.chat, self.hold, after))
+                await until_cancelled(waiting, self.stop)
                 return await self._take_the_turn()
             except (Exception, asyncio.CancelledError) as error:
                 return self.run.answer or await self._end(error)  # Before the hold is let go.
@@ -83,7 +82,8 @@ class ServedTurn:
     async def _read_or_create(self, creates: bool) -> ChatRow:
         row = await read_row(self.chat, turn=self.request.id)
         if row is None and creates:
-            await create(self.chat, b"")  # With no state yet, since build() can fail or hang.
+            # With no state yet, since build() can fail or hang.
+            await create(self.chat, b"", title_of(self.request.message or ""))
         return row or await found(self.chat, turn=self.request.id)
 
     async def _known_answer(self, row: ChatRow) -> Json | None:
@@ -92,9 +92,8 @@ class ServedTurn:
         if request.replaces is not None and row.status is None:
             edit = await check_edit(self.builder, self.chat, row, request)
             if request.images is None:
-                request.images = [
-                    KeptImage(url.partition(",")[2]) for url in edit.replaced.get("images", [])
-                ]
+                urls = edit.replaced.get("images", [])
+                request.images = [KeptImage(url.partition(",")[2]) for url in urls]
                 request.check_is_not_empty()
         if not row.is_running:
             return request.answer_without_a_turn(row)
@@ -167,8 +166,7 @@ class ServedTurn:
         if self.request.message is None and not has_saved:  # A decision is no message.
             return await self.stored.remove()
         stored = {"status": error.status, "words": str(error), "detail": error.detail}
-        await self.stored.fail(
-            stored, self.run.words(), None if has_saved else self.request.replaces
-        )
+        replaces = None if has_saved else self.request.replaces
+        await self.stored.fail(stored, self.run.words(), replaces)
         if self.other_turns >= MAX_ENDED_TURNS:
             await remove_old_turns(self.chat)

@@ -56,11 +56,10 @@ async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
     row, messages = rows[0], [message for save in saves for message in save.messages]
     count = saves[-1].message_count or len(messages)
     skipped = count - len(messages)
+    pending = None if row.is_running else row.pending  # A call that runs looks like one that waits.
     return View(
         messages=list(map(_public_fields, messages[max(0, start - skipped) :])),
-        pending=calls_without_keys(
-            [] if row.is_running else row.pending or []
-        ),  # A call that runs looks like one.
+        pending=calls_without_keys(pending or []),
         running=bool(row.is_running),
         version=row.revision,
         turns=[_turn(each, count) for each in rows if is_shown(each)],
@@ -70,10 +69,9 @@ async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
 
 def is_shown(row: ChatRow) -> bool:
     """Return whether the row has a turn. A decision is one only once it has saved something."""
-    has_saved = row.status in ("open", "closed")
-    return bool(row.turn_id) and (
-        has_saved or (row.status is None and row.request["message"] is not None)
-    )
+    if row.turn_id and row.status is None:
+        return row.request["message"] is not None
+    return bool(row.turn_id) and row.status in ("open", "closed")
 
 
 def why_no_retry(row: ChatRow) -> ChatError | None:
@@ -101,10 +99,8 @@ def _turn(row: ChatRow, count: int) -> Turn:
         position = position if request.replaces is None else request.replaces
     error = row.error["words"] if row.error and status == "failed" else None
     can_retry = not is_live and why_no_retry(row) is None
-    shown = list(map(_public_fields, messages))
-    return Turn(
-        str(row.turn_id), status, position, shown, error, bool(row.tool_has_begun), can_retry
-    )
+    shown, has_begun = list(map(_public_fields, messages)), bool(row.tool_has_begun)
+    return Turn(str(row.turn_id), status, position, shown, error, has_begun, can_retry)
 
 
 async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:

@@ -3,20 +3,12 @@
 import asyncio
 import math
 import time
-import weakref
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Iterator,
-    Mapping,
-    MutableMapping,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
@@ -57,14 +49,14 @@ class EngineState:
     has_tables: bool = False
     last_outage: float = -math.inf
     renewed_holds: set[Any] | None = None  # None unless a thread renews them.
-    _queues: MutableMapping[object, "Queue"] = field(default_factory=weakref.WeakValueDictionary)
+    _queues: "WeakValueDictionary[object, Queue]" = field(default_factory=WeakValueDictionary)
 
     def queue(self, *name: str) -> "Queue":
         """Return the queue of this name, for the tasks of the running event loop."""
         return self._queues.setdefault((asyncio.get_running_loop(), *name), Queue())
 
 
-_STATES: weakref.WeakKeyDictionary[sql.Engine, EngineState] = weakref.WeakKeyDictionary()
+_STATES: WeakKeyDictionary[sql.Engine, EngineState] = WeakKeyDictionary()
 
 
 def state_of(engine: AsyncEngine) -> EngineState:
@@ -75,12 +67,13 @@ def state_of(engine: AsyncEngine) -> EngineState:
 def new_engine(url: str, pool_size: int) -> AsyncEngine:
     """Return an engine for the URL, without connecting."""
     scheme, _, rest = url.partition("://")
-    options: dict[str, Any] = {"pool_pre_ping": True, "hide_parameters": True}
+    options: dict[str, Any] = {"hide_parameters": True}
     if scheme in ("postgresql", "postgres"):
         try:
             address = sql.make_url(f"postgresql+psycopg://{rest}")
         except ValueError:
             raise ValueError(_BAD_ADDRESS) from None  # Its own words could quote a password.
+        options["pool_pre_ping"] = True
         options["connect_args"] = {"prepare_threshold": None}  # For transaction poolers.
     elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
         # SQLite has to give up before we do, since nothing can cancel its wait for a lock.
@@ -103,14 +96,14 @@ def is_postgresql(engine: AsyncEngine | sql.Connection) -> bool:
     return engine.dialect.name == "postgresql"
 
 
-def insert(engine: AsyncEngine, table: sql.Table) -> postgresql.Insert | sqlite.Insert:
+def insert(dialect: str, table: sql.Table) -> postgresql.Insert | sqlite.Insert:
     """Return an INSERT that can take an ON CONFLICT clause."""
-    return postgresql.insert(table) if is_postgresql(engine) else sqlite.insert(table)
+    return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
 
 
 def upsert(engine: AsyncEngine, table: sql.Table, id_hash: str, **values: Any) -> sql.Executable:
     """Return a statement that adds the chat's row, or changes it if there is one."""
-    row = insert(engine, table).values(id_hash=id_hash, **values)
+    row = insert(engine.name, table).values(id_hash=id_hash, **values)
     changes = {name: row.excluded[name] for name in values}
     return row.on_conflict_do_update(index_elements=["id_hash"], set_=changes)
 

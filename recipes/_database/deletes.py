@@ -48,10 +48,8 @@ async def expire(engine: AsyncEngine, idle_seconds: float) -> int:
     # A killed worker's hold shows a turn too, so it has to be as old as an idle chat.
     await execute(engine, HOLDS.delete().where(HOLDS.c.expires < cutoff))
 
-    has_a_request = sql.exists().where(
-        TURNS.c.id_hash == SESSIONS.c.id_hash, TURNS.c.expires >= cutoff
-    )
-    deleted, is_idle = 0, (SESSIONS.c.used < cutoff) & ~has_a_request
+    is_its_request = (TURNS.c.id_hash == SESSIONS.c.id_hash) & (TURNS.c.expires >= cutoff)
+    deleted, is_idle = 0, (SESSIONS.c.used < cutoff) & ~sql.exists().where(is_its_request)
     async for id_hashes in _batches(engine, is_idle):
         deleted += await _delete(engine, id_hashes, is_idle)
     return deleted
@@ -73,7 +71,7 @@ async def _delete(engine: AsyncEngine, id_hashes: list[str], is_idle: _Condition
     holder = secrets.token_hex(16)
     rows = sql.select(SESSIONS.c.id_hash, sql.literal(holder), NOW + hold_renewal.HOLD_SECONDS)
     rows = rows.where(SESSIONS.c.id_hash.in_(id_hashes)).order_by(SESSIONS.c.id_hash)
-    take = insert(engine, HOLDS).from_select(["id_hash", "holder", "expires"], rows)
+    take = insert(engine.name, HOLDS).from_select(["id_hash", "holder", "expires"], rows)
     is_mine = HOLDS.c.id_hash.in_(id_hashes) & (HOLDS.c.holder == holder)
     is_held = SESSIONS.c.id_hash.in_(sql.select(HOLDS.c.id_hash).where(is_mine))
 

@@ -52,9 +52,8 @@ async def renewing(engine: AsyncEngine, hold: RenewedHold) -> AsyncIterator[None
     with _LOCK:
         if state.renewed_holds is None:
             state.renewed_holds = set()
-            threading.Thread(
-                target=asyncio.run, args=[_renew_and_listen(engine)], daemon=True
-            ).start()
+            work = _renew_and_listen(engine)
+            threading.Thread(target=asyncio.run, args=[work], daemon=True).start()
         holds = state.renewed_holds
         holds.add(hold)
     try:
@@ -101,21 +100,17 @@ class _Renewer:
             if some:
                 mine = sql.select(table.c.holder).where(_is_one_of(table, some))
                 mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
-                renew = table.update().where(
-                    _is_one_of(table, some), table.c.holder.in_(mine.correlate(None))
-                )
+                renew = table.update().where(_is_one_of(table, some))
+                renew = renew.where(table.c.holder.in_(mine.correlate(None)))
                 await self._execute(renew.values(expires=NOW + HOLD_SECONDS), some)
 
     async def listen(self, holds: list[RenewedHold]) -> None:
         """Stop each turn that was stopped or has lost its row or its hold. It can store nothing."""
         if holds:
             active = {hold for hold in holds if hold.is_active}
-            has_a_hold = sql.exists().where(
-                HOLDS.c.id_hash == TURNS.c.id_hash, HOLDS.c.holder == TURNS.c.holder
-            )
-            query = sql.select(TURNS.c.holder, has_a_hold).where(
-                _is_one_of(TURNS, holds), TURNS.c.status == "live"
-            )
+            is_its_hold = (HOLDS.c.id_hash == TURNS.c.id_hash) & (HOLDS.c.holder == TURNS.c.holder)
+            query = sql.select(TURNS.c.holder, sql.exists().where(is_its_hold))
+            query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live")
             live = dict((await self._execute(query, holds)).all())
             for hold in holds:
                 if hold.holder not in live or (hold in active and not live[hold.holder]):
@@ -134,9 +129,8 @@ class _Renewer:
             if hold is None or is_locked(self.engine, error):
                 raise
             # A database in memory, or a full server, has no further connection.
-            queued = asyncio.run_coroutine_threadsafe(
-                self._execute_in_its_loop(statement, hold), hold.loop
-            )
+            work = self._execute_in_its_loop(statement, hold)
+            queued = asyncio.run_coroutine_threadsafe(work, hold.loop)
             return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
 
     async def _execute_in_its_loop(self, statement: sql.Executable, hold: RenewedHold) -> Any:

@@ -16,17 +16,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.errors import NESTED, StateError
 
-from . import hold_renewal
-from .connections import (
-    NOW,
-    POLL_SECONDS,
-    NoAnswerError,
-    execute,
-    insert,
-    state_of,
-    upsert,
-    write_if_possible,
-)
+from . import connections, hold_renewal
+from .connections import NOW, POLL_SECONDS, execute
 from .hold_renewal import RenewedHold, renewing
 from .migrations import prepare_tables
 from .reads import Chat
@@ -44,7 +35,7 @@ async def holding(
     open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
     await _check_is_not_nested(chat, open_holds)
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    queue, hold = state_of(chat.engine).queue("hold", chat.id_hash), hold or Hold(chat)
+    queue, hold = connections.state_of(chat.engine).queue("hold", chat.id_hash), hold or Hold(chat)
     async with renewing(chat.engine, hold.renewed), queue.first_place():
         open_holds.append(hold)
         try:
@@ -89,7 +80,9 @@ class Hold:
             await uninterrupted(self._try(takes_over=True))
 
     async def _try(self, takes_over: bool = False) -> None:
-        row = insert(self.chat.engine, HOLDS).values(id_hash=self.chat.id_hash, **self._row)
+        row = connections.insert(self.chat.engine.name, HOLDS).values(
+            id_hash=self.chat.id_hash, **self._row
+        )
         take: sql.Executable = row.on_conflict_do_nothing()
         if takes_over:
             take = row.on_conflict_do_update(
@@ -97,7 +90,7 @@ class Hold:
             )
         try:
             taken = await execute(self.chat.engine, take)
-        except NoAnswerError:
+        except connections.NoAnswerError:
             self.is_held = True  # It may be, so it has to be let go.
             raise
         self.is_held = self.renewed.is_active = bool(taken.rowcount)
@@ -105,7 +98,7 @@ class Hold:
     async def seize(self) -> None:
         """Take the chat at once. A turn that has it can store nothing more."""
         engine = self.chat.engine
-        await execute(engine, upsert(engine, HOLDS, self.chat.id_hash, **self._row))
+        await execute(engine, connections.upsert(engine, HOLDS, self.chat.id_hash, **self._row))
 
     async def confirm(self, connection: AsyncConnection, lets_go: bool) -> bool:
         """Return whether this turn still has the hold, and lock that for the transaction."""
@@ -115,7 +108,7 @@ class Hold:
     async def let_go(self) -> None:
         """Free the chat. If that fails, the hold expires."""
         self.renewed.is_active = False
-        await write_if_possible(self.chat.engine, HOLDS.delete().where(self.is_mine))
+        await connections.write_if_possible(self.chat.engine, HOLDS.delete().where(self.is_mine))
 
 
 async def _wait_until_free(chat: Chat, holder: str | None = None) -> None:

@@ -11,28 +11,9 @@ from sqlalchemy.schema import CreateColumn, CreateTable, DropTable
 
 from _state_persistence.errors import StateError
 
-from . import connections
-from .connections import (
-    NOW,
-    connect,
-    is_locked,
-    is_postgresql,
-    limited,
-    new_engine,
-    state_of,
-    transaction,
-)
-from .tables import (
-    HOLDS,
-    MIGRATIONS,
-    RECORDS,
-    REPLIES,
-    SESSIONS,
-    TABLES,
-    TURNS,
-    is_orphan,
-    stored_columns,
-)
+from . import connections, tables
+from .connections import NOW, is_postgresql, state_of
+from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, TABLES, TURNS, stored_columns
 
 POOL_SIZE = 15
 _IDLE_SECONDS = 60
@@ -40,7 +21,7 @@ _IDLE_SECONDS = 60
 
 async def open_engine(url: str, pool_size: int = POOL_SIZE) -> AsyncEngine:
     """Return an engine for the URL, with its tables ready."""
-    engine = new_engine(url, pool_size)
+    engine = connections.new_engine(url, pool_size)
     try:
         await prepare_tables(engine)
     except BaseException:
@@ -62,12 +43,14 @@ async def _try_to_prepare(engine: AsyncEngine) -> bool:
     """Return False if SQLite stayed locked, and another worker's migration may be the cause."""
     is_due = False
     try:
-        if is_due := not await limited(engine, _is_ready(engine)):
-            async with transaction(engine, _IDLE_SECONDS) as connection:  # With no time limit.
+        if is_due := not await connections.limited(engine, _is_ready(engine)):
+            async with connections.transaction(
+                engine, _IDLE_SECONDS
+            ) as connection:  # With no time limit.
                 await _lock_out_other_workers(connection)
                 await connection.run_sync(_migrate)
     except sql.exc.OperationalError as error:
-        if is_locked(engine, error) and (is_due or _is_being_written(engine)):
+        if connections.is_locked(engine, error) and (is_due or _is_being_written(engine)):
             return False
         raise
     return True
@@ -76,9 +59,8 @@ async def _try_to_prepare(engine: AsyncEngine) -> bool:
 def _is_being_written(engine: AsyncEngine) -> bool:
     """Return whether SQLite's file has just changed. A migration locks out even its readers."""
     file = engine.url.database or ""
-    return (
-        os.path.isfile(file) and time.time() - os.path.getmtime(file) < connections.LONG_SECONDS / 2
-    )
+    recently = time.time() - connections.LONG_SECONDS / 2
+    return os.path.isfile(file) and os.path.getmtime(file) > recently
 
 
 async def _is_ready(engine: AsyncEngine) -> bool:
@@ -87,7 +69,7 @@ async def _is_ready(engine: AsyncEngine) -> bool:
             return False
         return all(stored_columns(connection, name) for name in TABLES.tables)
 
-    async with connect(engine) as connection:
+    async with connections.connect(engine) as connection:
         return await connection.run_sync(check)
 
 
@@ -114,20 +96,18 @@ def _migrate(connection: sql.Connection) -> None:
             migration(connection)
     else:
         _check_is_in_no_later_schema(connection)
-    missing = [
-        table for table in TABLES.sorted_tables if not stored_columns(connection, table.name)
-    ]
+    missing = [each for each in TABLES.sorted_tables if not stored_columns(connection, each.name)]
     TABLES.create_all(connection, missing, checkfirst=False)
     if version < _VERSION:
-        connection.execute(MIGRATIONS.insert().values(version=_VERSION))
+        connection.execute(tables.MIGRATIONS.insert().values(version=_VERSION))
 
 
 def _stored_version(connection: sql.Connection) -> int:
     """Return the version of the tables, and refuse one that this code does not know."""
-    if not (columns := stored_columns(connection, MIGRATIONS.name)):
+    if not (columns := stored_columns(connection, tables.MIGRATIONS.name)):
         return 0
-    _check_has_columns(MIGRATIONS.name, columns, ["version"])
-    version = connection.scalar(sql.select(sql.func.max(MIGRATIONS.c.version))) or 0
+    _check_has_columns(tables.MIGRATIONS.name, columns, ["version"])
+    version = connection.scalar(sql.select(sql.func.max(tables.MIGRATIONS.c.version))) or 0
     if version > _VERSION:
         raise StateError(
             f"the database has tables of version {version}, and this program knows only those up "
@@ -138,9 +118,8 @@ def _stored_version(connection: sql.Connection) -> int:
 
 def _check_is_in_no_later_schema(connection: sql.Connection) -> None:
     """Refuse tables that only PostgreSQL's search_path leads to. They may be another app's."""
-    if not connection.schema_for_object(SESSIONS) and sql.inspect(connection).has_table(
-        SESSIONS.name
-    ):
+    uses_the_path = not connection.schema_for_object(SESSIONS)
+    if uses_the_path and sql.inspect(connection).has_table(SESSIONS.name):
         raise StateError(
             f"the table {SESSIONS.name} is only in a later schema of the search_path. If it is "
             "yours, put that schema first. If not, open the database once without that schema."
@@ -204,7 +183,7 @@ def _merge_the_seven_tables(connection: sql.Connection) -> None:
         is_marked = REPLIES.c.reply == marker
         connection.execute(REPLIES.update().where(is_marked).values(status=status, reply=b""))
     for table in (REPLIES, RECORDS):  # A delete removed a chat only from the tables that it knew.
-        connection.execute(table.delete().where(is_orphan(table)))
+        connection.execute(table.delete().where(tables.is_orphan(table)))
     for index in SESSIONS.indexes:
         index.create(connection)
 
@@ -216,11 +195,7 @@ def _released(name: str) -> sql.Table:
 def _alter(connection: sql.Connection, table: sql.Table) -> None:
     """Change a table of PostgreSQL in place, so that it keeps its grants and policies."""
     released = _RELEASED_COLUMNS[table.name]
-    changes = [
-        f"ADD COLUMN {CreateColumn(column).compile(connection)}"
-        for column in table.columns
-        if column.name not in released
-    ]
+    changes = _additions(connection, table, released)
     if "revision" in released:
         changes.append("ALTER COLUMN revision TYPE bigint")
     _alter_table(connection, table, ", ".join(changes))
@@ -233,6 +208,11 @@ def _copy(connection: sql.Connection, table: sql.Table) -> None:
     connection.execute(new.insert().from_select(old.columns.keys(), old.select()))
     connection.execute(DropTable(old))
     _alter_table(connection, new, f"RENAME TO {table.name}")
+
+
+def _additions(connection: sql.Connection, table: sql.Table, has: Collection[str]) -> list[str]:
+    missing = [column for column in table.columns if column.name not in has]
+    return [f"ADD COLUMN {CreateColumn(column).compile(connection)}" for column in missing]
 
 
 def _alter_table(connection: sql.Connection, table: sql.Table, change: str) -> None:
@@ -275,13 +255,9 @@ def _value(
 
 
 def _add_counts_and_calls(connection: sql.Connection) -> None:
-    for column in (RECORDS.c.message_count, RECORDS.c.calls):
-        if column.name not in stored_columns(
-            connection, RECORDS.name
-        ):  # Migration 1 adds them too.
-            _alter_table(
-                connection, RECORDS, f"ADD COLUMN {CreateColumn(column).compile(connection)}"
-            )
+    stored = stored_columns(connection, RECORDS.name)  # Migration 1 adds them too.
+    for change in _additions(connection, RECORDS, stored):
+        _alter_table(connection, RECORDS, change)
 
 
 # Migration n stands at place n, counted from 1. Tables with no version are at version 0.

@@ -27,8 +27,6 @@ else:
     from backports import zstd
 
 _MAX_WINDOW_BITS = 30  # Enough for two states of the largest size.
-
-
 _JSON_COLUMNS = ("pending", "error", "words", "request")
 _NO_TEXT = b"\xff"  # No UTF-8 has this byte, so no text has the hash of bytes that begin with it.
 
@@ -143,10 +141,8 @@ async def read_turns(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
 
 async def _read_rows(chat: Chat, query: sql.Executable, turn: str = "") -> list[ChatRow]:
     await prepare_tables(chat.engine)
-    rows = []
-    for found in (
-        await execute(chat.engine, query, {"id_hash": chat.id_hash, "turn": turn})
-    ).mappings():
+    rows, result = [], await execute(chat.engine, query, {"id_hash": chat.id_hash, "turn": turn})
+    for found in result.mappings():
         decoded = {name: json.loads(found[name]) for name in _JSON_COLUMNS if found.get(name)}
         rows.append(ChatRow(**{**found, **decoded, "title": _title(found["title"])}))
     return rows
@@ -187,14 +183,6 @@ def _row_query(with_state: bool, with_each_turn: bool) -> sql.Executable:
 # ---- Many chats ----
 
 
-async def ids_of(engine: AsyncEngine, user: str) -> list[str]:
-    """Return the ids of the user's chats, last used first."""
-    await prepare_tables(engine)
-    query = sql.select(SESSIONS.c.id).where(SESSIONS.c.owner == escaped(user))
-    found = await execute(engine, query.order_by(SESSIONS.c.used.desc()))
-    return [_unescaped(id) for id in found.scalars()]
-
-
 @dataclass(frozen=True)
 class ChatSummary:
     """One line of a list of chats."""
@@ -205,7 +193,7 @@ class ChatSummary:
 
 
 async def summaries_of(
-    engine: AsyncEngine, user: str, limit: int, offset: int
+    engine: AsyncEngine, user: str, limit: int | None = None, offset: int = 0
 ) -> list[ChatSummary]:
     """Return a page of the user's chats, last used first."""
     await prepare_tables(engine)
@@ -259,9 +247,8 @@ async def read_record(chat: Chat, revision: int, start: int = 0) -> list[Save] |
         earlier.c.revision <= revision,
     )
     messages = sql.case((record.revision > last_skipped.scalar_subquery(), record.messages))
-    query = sql.select(
-        record.revision, messages, *record["calls", "message_count", "tool_has_begun"]
-    )
+    details = record["calls", "message_count", "tool_has_begun"]
+    query = sql.select(record.revision, messages, *details)
     query = query.where(chat.owns(RECORDS), record.revision <= revision).order_by(record.revision)
     rows = (await execute(chat.engine, query)).all()
     if not rows or rows[-1].revision != revision:

@@ -1,6 +1,7 @@
 """A request's row in agent_turns, from its arrival until it is answered or dismissed."""
 
 import asyncio
+from functools import cache
 
 import sqlalchemy as sql
 
@@ -9,7 +10,7 @@ from _state_persistence.saved_tree import Json, to_json
 from . import hold_renewal
 from .connections import NOW, POLL_SECONDS, execute, insert, write_if_possible
 from .reads import Chat
-from .tables import IS_LIVE, RECORDS, SESSIONS, TURNS
+from .tables import IS_LIVE, SESSIONS, TURNS
 
 MAX_ENDED_TURNS = 20
 
@@ -24,32 +25,10 @@ class StoredTurn:
 
     async def begin(self, request: Json) -> bool:
         """Store the request as the last in its chat's queue. Return False if a try is live."""
-        number = sql.select(sql.func.coalesce(sql.func.max(TURNS.c.number), 0) + 1)
-        count = sql.select(RECORDS.c.message_count).where(self.chat.owns(RECORDS))
-        fresh = {
-            "number": number.where(self.chat.owns(TURNS)).scalar_subquery(),
-            "position": count.where(RECORDS.c.revision == SESSIONS.c.revision).scalar_subquery(),
-            "expires": NOW + hold_renewal.HOLD_SECONDS,
-            "holder": self.holder,
-            "status": "live",
-            "error": sql.cast(None, sql.LargeBinary),
-            "words": b"[]",
-            "request": to_json(request),
-        }
-        values = {"id_hash": SESSIONS.c.id_hash, "id": self.id, "tool_has_begun": False, **fresh}
-        columns = [sql.type_coerce(value, TURNS.c[name].type) for name, value in values.items()]
-        # From the chat's row, and with a lock on that, so that a delete leaves no turn behind.
-        row = (
-            sql.select(*columns)
-            .where(self.chat.owns(SESSIONS))
-            .with_for_update(read=True, key_share=True)
-        )
-        add = insert(self.chat.engine, TURNS).from_select(list(values), row)
-        changes = {name: add.excluded[name] for name in fresh}
-        add = add.on_conflict_do_update(
-            index_elements=["id_hash", "id"], set_=changes, where=~IS_LIVE
-        )
-        return bool((await execute(self.chat.engine, add)).rowcount)
+        engine = self.chat.engine
+        values: Json = {"chat": self.chat.id_hash, "turn": self.id, "by": self.holder}
+        values |= {"seconds": hold_renewal.HOLD_SECONDS, "json": to_json(request)}
+        return bool((await execute(engine, _beginning(engine.name), values)).rowcount)
 
     async def wait_for_earlier_ones(self) -> None:
         """Wait until no request that came before this one is live, on any worker."""
@@ -59,28 +38,23 @@ class StoredTurn:
             await asyncio.sleep(POLL_SECONDS)
 
     async def write_words(self, words: list[Json]) -> None:
-        await execute(
-            self.chat.engine, TURNS.update().where(self.may_write).values(words=to_json(words))
-        )
+        await self._change_if_live(words=to_json(words))
 
     async def fail(self, error: Json, words: list[Json], replaces: int | None) -> None:
         """End the try. One that was stopped stays so. `replaces` is the position of an edit."""
-        change = (
-            TURNS.update()
-            .where(self.is_mine)
-            .values(
-                status=sql.case((TURNS.c.status == "live", "failed"), else_=TURNS.c.status),
-                position=TURNS.c.position if replaces is None else replaces,
-                error=to_json(error),
-                words=to_json(words),
-            )
+        change = TURNS.update().values(
+            status=sql.case((TURNS.c.status == "live", "failed"), else_=TURNS.c.status),
+            position=replaces,
+            error=to_json(error),
+            words=to_json(words),
         )
-        await write_if_possible(self.chat.engine, change)
+        await write_if_possible(self.chat.engine, change.where(self.is_mine))
 
     async def stop(self) -> None:
-        await execute(
-            self.chat.engine, TURNS.update().where(self.may_write).values(status="stopped")
-        )
+        await self._change_if_live(status="stopped")
+
+    async def _change_if_live(self, **values: object) -> None:
+        await execute(self.chat.engine, TURNS.update().where(self.may_write).values(values))
 
     async def remove(self) -> None:
         await write_if_possible(self.chat.engine, TURNS.delete().where(self.is_mine))
@@ -94,12 +68,29 @@ class StoredTurn:
 async def remove_old_turns(chat: Chat) -> None:
     """Keep only the chat's last ended turns."""
     has_ended = chat.owns(TURNS) & ~IS_LIVE
-    last = (
-        sql.select(TURNS.c.id)
-        .where(has_ended)
-        .order_by(TURNS.c.number.desc())
-        .limit(MAX_ENDED_TURNS)
-    )
-    await write_if_possible(
-        chat.engine, TURNS.delete().where(has_ended, TURNS.c.id.not_in(last.correlate(None)))
-    )
+    newest_first = sql.select(TURNS.c.id).where(has_ended).order_by(TURNS.c.number.desc())
+    is_old = TURNS.c.id.not_in(newest_first.limit(MAX_ENDED_TURNS).correlate(None))
+    await write_if_possible(chat.engine, TURNS.delete().where(has_ended, is_old))
+
+
+@cache  # To build it takes longer than to run it.
+def _beginning(dialect: str) -> sql.Executable:
+    chat = sql.bindparam("chat", type_=sql.String)
+    last = sql.select(sql.func.max(TURNS.c.number)).where(TURNS.c.id_hash == chat)
+    fresh = {
+        "number": sql.func.coalesce(last.scalar_subquery(), 0) + 1,
+        "position": sql.cast(None, sql.Integer),
+        "expires": NOW + sql.bindparam("seconds"),
+        "holder": sql.bindparam("by"),
+        "status": "live",
+        "error": sql.cast(None, sql.LargeBinary),
+        "words": b"[]",
+        "request": sql.bindparam("json"),
+    }
+    values = {"id_hash": chat, "id": sql.bindparam("turn"), "tool_has_begun": False, **fresh}
+    row = sql.select(*(sql.type_coerce(each, TURNS.c[name].type) for name, each in values.items()))
+    # With a lock on the chat's row, so that a delete leaves no turn behind.
+    row = row.where(SESSIONS.c.id_hash == chat).with_for_update(read=True, key_share=True)
+    add = insert(dialect, TURNS).from_select(list(values), row)
+    key, changes = ["id_hash", "id"], {name: add.excluded[name] for name in fresh}
+    return add.on_conflict_do_update(index_elements=key, set_=changes, where=~IS_LIVE)

@@ -13,9 +13,8 @@ KeyStatus = Literal["answered", "open", "closed", "replaced"]
 
 
 def _table(name: str, *columns: Any) -> sql.Table:
-    return sql.Table(
-        name, TABLES, sql.Column("id_hash", sql.String(64), primary_key=True), *columns
-    )
+    chat = sql.Column("id_hash", sql.String(64), primary_key=True)
+    return sql.Table(name, TABLES, chat, *columns)
 
 
 SESSIONS = _table(  # One row for each chat.
@@ -24,7 +23,7 @@ SESSIONS = _table(  # One row for each chat.
     sql.Column("used", sql.Double, nullable=False, server_default=NOW),
     sql.Column("owner", sql.Text),
     sql.Column("id", sql.Text),  # Only with an owner. Any other id is a password.
-    sql.Column("title", sql.Text),  # The start of its first public message.
+    sql.Column("title", sql.Text),  # The start of its first message, unless it was renamed.
     # These two are NULL unless a turn is unfinished: its holder, and its calls as a JSON list.
     sql.Column("saved_by", sql.String(32)),
     sql.Column("pending", sql.LargeBinary),
@@ -44,7 +43,7 @@ HOLDS = _table(  # One row for each block that is running.
     "agent_holds",
     sql.Column("holder", sql.String(32), nullable=False),
     sql.Column("expires", sql.Double, nullable=False),
-    # Only version 2.0 wrote this. A stop is now a status in agent_turns.
+    # Unused. It stays, so that a worker of version 2.0 can finish its turns during a deploy.
     sql.Column("is_stopped", sql.Boolean, nullable=False, server_default=sql.false()),
 )
 REPLIES = _table(  # One row for each request that came with an Idempotency-Key.
@@ -73,7 +72,7 @@ TURNS = _table(  # One row for each request that has not ended in an answer.
     sql.Column("holder", sql.String(32), nullable=False),  # Of its last try.
     sql.Column("expires", sql.Double, nullable=False),
     sql.Column("status", sql.String(16), nullable=False),  # live, failed or stopped.
-    sql.Column("position", sql.Integer),  # NULL until the chat's messages have been counted.
+    sql.Column("position", sql.Integer),  # NULL for as long as it stands after all messages.
     sql.Column("tool_has_begun", sql.Boolean, nullable=False),
     sql.Column("error", sql.LargeBinary),  # This and the next two are JSON.
     sql.Column("words", sql.LargeBinary, nullable=False),

@@ -23,6 +23,7 @@ from .tables import IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
 BEGINS_A_TURN = "begins_a_turn"  # In the record. A message that was read from a state lacks it.
 _TITLE_CHARACTERS = 80
+_STANDS_LAST = TURNS.c.position.is_(None)
 _OVERTAKEN = "the conversation was taken over, changed or deleted during this turn."
 
 
@@ -63,6 +64,7 @@ class Writer:
         self.is_recorded = row is not None and row.is_recorded
         self.message_count = row.message_count if row and row.is_recorded else 0
         self.is_unfinished = row is not None and row.pending is not None
+        self._has_other_turns = row is not None and row.turn_count > (1 if turn else 0)
         self._title: str | None = None  # For a chat that has none.
         self._old_title: str | None = None  # An edit replaces it, unless the chat was renamed.
         self._edit: list[sql.Executable] = []
@@ -77,7 +79,9 @@ class Writer:
         self._edit = [
             RECORDS.delete().where(owns(RECORDS), RECORDS.c.revision >= edit.revision),
             keys.values(status="replaced", reply=b""),
-            TURNS.delete().where(owns(TURNS), ~IS_LIVE, TURNS.c.position > position),
+            TURNS.delete().where(
+                owns(TURNS), ~IS_LIVE, _STANDS_LAST | (TURNS.c.position > position)
+            ),
         ]
 
     async def save(
@@ -92,9 +96,8 @@ class Writer:
         revision = _first_revision() if self.revision is None else self.revision + 1
         count = None if details.messages is None else await self._count_messages(details.messages)
         values = _session(self.chat, revision, state)
-        values["title"] = sql.func.coalesce(
-            sql.func.nullif(SESSIONS.c.title, self._old_title), self._title
-        )
+        title = sql.func.nullif(SESSIONS.c.title, self._old_title)
+        values["title"] = sql.func.coalesce(title, self._title)
         if details.messages is None and (self.is_recorded or self.revision is None):
             values["title"] = None
         if details.pending is not None:
@@ -104,9 +107,8 @@ class Writer:
             *self._record(revision, state, details, count, is_served),
             *self._keys(revision, details),
         ]
-        await _commit(
-            self.hold, [self._write(values), *self._own_turn(details)], beside, lets_go=is_last
-        )
+        required = [self._write(values), *self._own_turn(details)]
+        await _commit(self.hold, required, beside, lets_go=is_last)
         self.revision, self.state, self.is_unfinished = revision, state, details.pending is not None
         self.is_recorded, self.message_count, self._edit = count is not None, count, []
 
@@ -123,7 +125,9 @@ class Writer:
 
     def _write(self, values: dict[str, Any]) -> sql.Executable:
         if self.revision is None:
-            row = insert(self.chat.engine, SESSIONS).values(id_hash=self.chat.id_hash, **values)
+            row = insert(self.chat.engine.name, SESSIONS).values(
+                id_hash=self.chat.id_hash, **values
+            )
             has_no_state = sql.func.length(SESSIONS.c.state) == 0  # A request has come meanwhile.
             changes = {name: row.excluded[name] for name in values if name != "title"}
             return row.on_conflict_do_update(
@@ -144,7 +148,7 @@ class Writer:
     def _record(
         self, revision: int, state: bytes, details: SaveDetails, count: int | None, is_served: bool
     ) -> Iterator[sql.Executable]:
-        """Add the save to the record, and move the requests that wait to behind its messages."""
+        """Add the save to the record, and keep the turns that have ended before its messages."""
         is_its, messages = self.chat.owns(RECORDS), details.messages
         if not self.is_recorded or messages is None:  # Then it does not cover the state.
             yield RECORDS.delete().where(is_its)
@@ -159,11 +163,10 @@ class Writer:
             tool_has_begun=details.tool_has_begun,
             earlier_state=difference(self.state, state) if self.state and is_served else None,
         )
-        if messages:
+        if messages and self._has_other_turns:
             own = next((n for n, each in enumerate(messages) if BEGINS_A_TURN in each), 0)
-            position = sql.case((IS_LIVE, count), else_=(self.message_count or 0) + own)
-            has_moved = self.chat.owns(TURNS) & (IS_LIVE | TURNS.c.position.is_(None))
-            yield TURNS.update().where(has_moved).values(position=position)
+            ended = TURNS.update().where(self.chat.owns(TURNS), ~IS_LIVE, _STANDS_LAST)
+            yield ended.values(position=(self.message_count or 0) + own)
 
     def _keys(self, revision: int, details: SaveDetails) -> Iterator[sql.Executable]:
         """Store the request's key. The turn's earlier tries end as it does, and lose their rows."""
@@ -175,30 +178,28 @@ class Writer:
         if self.is_unfinished and details.gives_up:
             yield _open_keys(self.chat).values(status="closed")
         elif self.is_unfinished and self.turn:
-            tries = sql.select(REPLIES.c.key_hash).where(
-                _is_open(self.chat), REPLIES.c.key_hash != self.turn.id
-            )
+            tries = sql.select(REPLIES.c.key_hash).where(_is_open(self.chat))
+            tries = tries.where(REPLIES.c.key_hash != self.turn.id)
             yield TURNS.delete().where(self.chat.owns(TURNS), ~IS_LIVE, TURNS.c.id.in_(tries))
             yield _open_keys(self.chat).values(outcome)
         if self.turn and details.content_hash is not None:
             key = {"key_hash": self.turn.id, "content_hash": details.content_hash}
-            add = insert(self.chat.engine, REPLIES).values(
+            add = insert(self.chat.engine.name, REPLIES).values(
                 id_hash=self.chat.id_hash, revision=revision, **key, **outcome
             )
             yield add.on_conflict_do_nothing()
 
 
-async def create(chat: Chat, state: bytes, *, has_a_random_id: bool = False) -> None:
+async def create(
+    chat: Chat, state: bytes, title: str | None = None, *, is_random: bool = False
+) -> None:
     """Store a new, served chat, unless it exists. One with a random id can start at revision 0."""
-    revision = 0 if has_a_random_id else _first_revision()
-    row = insert(chat.engine, SESSIONS).values(
-        id_hash=chat.id_hash, **_session(chat, revision, state)
-    )
+    revision = 0 if is_random else _first_revision()
+    values = {"id_hash": chat.id_hash, "title": title, **_session(chat, revision, state)}
+    add = insert(chat.engine.name, SESSIONS).values(values).on_conflict_do_nothing()
 
     async def work(connection: AsyncConnection) -> None:
-        if (
-            await connection.execute(row.on_conflict_do_nothing(), execution_options=COUNTED)
-        ).rowcount:
+        if (await connection.execute(add, execution_options=COUNTED)).rowcount:
             await connection.execute(_add_to_record(chat, revision, state, [], 0))
 
     await prepare_tables(chat.engine)
@@ -207,10 +208,8 @@ async def create(chat: Chat, state: bytes, *, has_a_random_id: bool = False) -> 
 
 async def replace(hold: Hold, state: bytes) -> None:
     """Make or replace the chat, and forget all that described its earlier state."""
-    chat = hold.chat
-    write = upsert(
-        chat.engine, SESSIONS, chat.id_hash, title=None, **_session(chat, _first_revision(), state)
-    )
+    chat, values = hold.chat, _session(hold.chat, _first_revision(), state)
+    write = upsert(chat.engine, SESSIONS, chat.id_hash, title=None, **values)
     forget: list[sql.Executable] = [t.delete().where(chat.owns(t)) for t in (REPLIES, RECORDS)]
     forget.append(TURNS.delete().where(chat.owns(TURNS), ~IS_LIVE))
     await _commit(hold, [write], forget, lets_go=True)

@@ -17,16 +17,8 @@ from _state_persistence.saved_tree import Json
 from .results import is_empty, is_result, leaves, parsed
 from .rows import Participants, calls_of, is_dump, is_skipped
 
-_READ = {
-    "role",
-    "name",
-    "source",
-    "content",
-    "tool_calls",
-    "function_call",
-    "tool_call_id",
-    "tool_responses",
-}
+_OF_TOOLS = {"tool_calls", "function_call", "tool_call_id", "tool_responses"}
+_READ = {"role", "name", "source", "content", *_OF_TOOLS}
 _OF_A_CALL = {"id", "type", "function", "index"}
 # These match a name in lower case, without its spaces, hyphens and underscores.
 _ROW_ID = re.compile(r"(message|msg|row)?id|uuid")
@@ -75,9 +67,8 @@ def without_repeats(table: list[Json]) -> tuple[list[int], list[Json]]:
         count = 0
         for place, later in zip(earlier, range(index, len(table)), strict=False):
             first = kept[place]
-            if not (
-                ids[first] and ids[first] == ids[later] and _is_same(table[first], table[later])
-            ):
+            has_its_id = ids[first] and ids[first] == ids[later]
+            if not (has_its_id and _is_same(table[first], table[later])):
                 break
             count += 1
         if not earlier or count < len(earlier):
@@ -94,9 +85,7 @@ def _is_same(one: Json, other: Json) -> bool:
 
 
 def _unread_fields(row: Json, participants: Participants) -> Iterator[tuple[str, Any]]:
-    kind = str(row.get("type")).partition("[")[
-        0
-    ]  # Each StructuredMessage[...] has the same fields.
+    kind = str(row.get("type")).partition("[")[0]  # Each StructuredMessage[...] is alike here.
     read = _fields_of(participants.classes.get(kind))
     if row.keys() <= read or is_skipped(row, participants) or (is_dump(row) and not read):
         return  # The reader refuses a dump of an unknown class.
@@ -116,11 +105,7 @@ def _fields_of(kind: Any) -> frozenset[str]:
 def _names_a_call(row: Json, value: object, calls: Callable[[], set[str]]) -> bool:
     """Return whether this value in a result's row holds a call's id or its tool's name."""
     may_be_the_result = isinstance(parsed(value), dict | list) and is_empty(row.get("content"))
-    return (
-        is_result(row)
-        and not may_be_the_result
-        and any(each in calls() for _, each in leaves(value))
-    )
+    return is_result(row) and not may_be_the_result and any(v in calls() for _, v in leaves(value))
 
 
 def _calls_in(row: Json) -> list[list[str]]:

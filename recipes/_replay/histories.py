@@ -57,7 +57,7 @@ async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: Doubts) ->
     elif isinstance(message, chat.ToolCallSummaryMessage | chat.HandoffMessage):
         if isinstance(previous, chat.ToolCallExecutionEvent):
             return []  # Only the others read this. The agent has the calls and their results.
-        doubts.append(("tool_events", f"the log lacks {name}'s tool events"))
+        doubts[f"the log lacks {name}'s tool events"] = "tool_events"
         text = message.content
     elif isinstance(message, chat.StructuredMessage):
         text = message.content.model_dump_json()
@@ -97,9 +97,8 @@ def _whose_turn(
 ) -> Json:
     """Return the manager's note of who speaks next."""
     if participants.kind == "round robin":
-        return {
-            "next_speaker_index": participants.names.index(next_in_turn(log, participants.names))
-        }
+        speaker = next_in_turn(log, participants.names)
+        return {"next_speaker_index": participants.names.index(speaker)}
     if participants.kind == "selector":
         finished = [row.speaker for row in log if row.speaker and row.public]
         return {"previous_speaker": finished[-1] if finished else None}
@@ -152,9 +151,8 @@ def read_context(table: list[dict[str, Any]], participants: Participants) -> lis
             waiting = [] if isinstance(calls, str) else calls
             called_at = number
         history.append(message)
-    check_needs_no_approval(
-        called_at, [call.name for call in waiting], participants, participants.names[0]
-    )
+    open_tools = [call.name for call in waiting]
+    check_needs_no_approval(called_at, open_tools, participants, participants.names[0])
     return [message.model_dump() for message in history + _interrupted(waiting)]
 
 

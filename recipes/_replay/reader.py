@@ -12,27 +12,9 @@ from autogen_core.models import FunctionExecutionResult
 from _state_persistence.saved_tree import Json
 
 from .._old_dumps import OldDumps, with_text_metadata
+from . import rows
 from .results import answered_call, call_ids_in, results_in, with_whole_replies
-from .rows import (
-    RESULT_ROLES,
-    Doubts,
-    LogEntry,
-    Participants,
-    PlainText,
-    calls_of,
-    check_role,
-    is_dump,
-    is_skipped,
-    is_unnamed_autogen_0_2,
-    is_unnamed_reply,
-    namesakes_of,
-    reply_of,
-    role_and_source,
-    said_by_a_user,
-    speakers_of,
-    text_of,
-    unusable,
-)
+from .rows import Doubts, LogEntry, Participants, PlainText
 
 # What model_validate() calls. Its wrapper would add half as much again to each row.
 _validate_text = chat.TextMessage.__pydantic_validator__.validate_python
@@ -41,22 +23,18 @@ _validate_text = chat.TextMessage.__pydantic_validator__.validate_python
 def read_rows(
     numbers: list[int], table: list[Json], participants: Participants, doubts: Doubts
 ) -> list[LogEntry]:
-    speakers = speakers_of(table, participants)
-    namesakes = namesakes_of(speakers, participants, doubts)
+    speakers = rows.speakers_of(table, participants)
+    namesakes = rows.namesakes_of(speakers, participants, doubts)
     from_proxys_side = any(("user", name) in speakers for name in participants.agents)
-    if is_unnamed_autogen_0_2(table, speakers):
-        doubts.append(
-            (
-                "swapped_roles",
-                "the log is from AutoGen 0.2 and has no names, so its roles may be swapped",
-            )
-        )
+    if rows.is_unnamed_autogen_0_2(table, speakers):
+        cause = "the log is from AutoGen 0.2 and has no names, so its roles may be swapped"
+        doubts[cause] = "swapped_roles"
     reader = _Reader(participants, namesakes, from_proxys_side)
     for number, row in with_whole_replies(numbers, table, participants):
         try:
             reader.read(number, row)
         except Exception as error:
-            raise unusable(number, error) from error
+            raise rows.unusable(number, error) from error
     return reader.log
 
 
@@ -75,9 +53,9 @@ class _Reader:
         self.answers: chat.ToolCallExecutionEvent | None = None
 
     def read(self, number: int, row: Json) -> None:
-        if is_skipped(row, self.participants):
+        if rows.is_skipped(row, self.participants):
             return
-        if not is_dump(row):
+        if not rows.is_dump(row):
             self._read_plain(number, row)
         elif row.get("type") == "TextMessage":
             self._read_text(number, row)
@@ -97,9 +75,8 @@ class _Reader:
         message = self.participants.parse(self.old_dumps.complete(row))
         by_model = message.models_usage is not None
         if type(message) is chat.TextMessage:  # A lone agent reads a structured message so.
-            self.log.append(
-                LogEntry(number, PlainText(message.source, message.content, row), True, by_model)
-            )
+            text = PlainText(message.source, message.content, row)
+            self.log.append(LogEntry(number, text, True, by_model))
             return
         is_structured = isinstance(message, chat.StructuredMessage)
         if is_structured and _unordered(message.dump()["content"]) != _unordered(row["content"]):
@@ -109,29 +86,29 @@ class _Reader:
     # ---- Rows of a speaker and a text, such as those of Chat Completions ----
 
     def _read_plain(self, number: int, row: Json) -> None:
-        role, source = role_and_source(row, self.participants)
-        check_role(role, self.participants)
+        role, source = rows.role_and_source(row, self.participants)
+        rows.check_role(role, self.participants)
         for result in results_in(row):
             self._read_result(number, result)
-        if role in RESULT_ROLES:
+        if role in rows.RESULT_ROLES:
             return
 
         source = self._speaker(row, role, source)
-        if calls := calls_of(number, row):
+        if calls := rows.calls_of(number, row):
             self._read_calls(number, row, source, calls)
         elif source in self.participants.agents:
-            self.log.append(LogEntry(number, PlainText(source, reply_of(row))))
+            self.log.append(LogEntry(number, PlainText(source, rows.reply_of(row))))
         else:
             self._check_is_no_result(row)
             is_reply = role == "assistant" and not self.from_proxys_side
             by_model = is_reply and source not in self.participants.names
-            message = said_by_a_user(source, row.get("content"))
+            message = rows.said_by_a_user(source, row.get("content"))
             self.log.append(LogEntry(number, message, by_model=by_model))
 
     def _speaker(self, row: Json, role: str, source: str) -> str:
         if not source:
             raise ValueError("it needs a text as content, and a source or a speaker's role")
-        if is_unnamed_reply(row, role, source, self.participants):
+        if rows.is_unnamed_reply(row, role, source, self.participants):
             if len(self.participants.agents) != 1:
                 raise ValueError("its role is assistant, but it has no name to say which one")
             return next(iter(self.participants.agents))
@@ -147,7 +124,7 @@ class _Reader:
             raise ValueError("it gives the id of an open tool call, so give it the role tool")
 
     def _read_calls(self, number: int, row: Json, source: str, calls: list[FunctionCall]) -> None:
-        if thought := text_of(row.get("content")):
+        if thought := rows.text_of(row.get("content")):
             self.log.append(LogEntry(number, chat.ThoughtEvent(source=source, content=thought)))
         event = chat.ToolCallRequestEvent(source=source, content=calls)
         self.log.append(LogEntry(number, event, by_model=True))
@@ -163,7 +140,7 @@ class _Reader:
             self.answers = chat.ToolCallExecutionEvent(source=self.caller, content=[])
             self.log.append(LogEntry(number, self.answers))
         result = FunctionExecutionResult(
-            content=text_of(row["content"]), name=call.name, call_id=call.id
+            content=rows.text_of(row["content"]), name=call.name, call_id=call.id
         )
         self.answers.content.append(result)
 

@@ -18,7 +18,7 @@ from _state_persistence.saved_tree import Json
 
 _UNREAD_KINDS = ("ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent")
 _KIND = re.compile(r"\w+(Message|Event)(\[.*\])?")
-Doubts = list[tuple[str, str]]  # Each has the name by which it is accepted, and its cause.
+Doubts = dict[str, str]  # For each cause, the name by which it is accepted.
 
 
 @dataclass(slots=True)
@@ -264,10 +264,6 @@ def _has_swapped_roles(speakers: list[tuple[str, str]], agent: str, doubts: Doub
     is_certain = looks_swapped and bool(assistants)
     if not is_certain:
         reading = "the agent's" if looks_swapped else "a user's"
-        doubts.append(
-            (
-                "swapped_roles",
-                f"rows with the role user and the name {agent} are taken to be {reading}",
-            )
-        )
+        cause = f"rows with the role user and the name {agent} are taken to be {reading}"
+        doubts[cause] = "swapped_roles"
     return looks_swapped

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
@@ -23,13 +24,10 @@ def assign_turns(log: list[LogEntry], participants: Participants, doubts: Doubts
     log = [row for row in log if not _is_request(row)]
 
     if len({row.message.source for row in log}) > 1 and not any(row.speaker for row in log):
-        doubts.append(
-            ("renamed", "no participant speaks in the log, so an agent may have been renamed")
-        )
+        doubts["no participant speaks in the log, so an agent may have been renamed"] = "renamed"
     elif any(row.by_model and not (row.speaker or row.in_tool) for row in log):
-        doubts.append(
-            ("renamed", "a model speaks under an unknown name, so an agent may have been renamed")
-        )
+        cause = "a model speaks under an unknown name, so an agent may have been renamed"
+        doubts[cause] = "renamed"
     return log
 
 
@@ -90,9 +88,7 @@ def _may_end_in_an_answer(rows: list[LogEntry], participants: Participants) -> b
         return False
     if participants.kind == "round robin":
         return next_in_turn(rows, participants.names) == last.message.source
-    return (
-        participants.kind == "selector" and rows[-2].public
-    )  # In a swarm, an answer is a handoff.
+    return participants.kind == "selector" and rows[-2].public  # A swarm's answer is a handoff.
 
 
 def _read_the_last_row(row: LogEntry, doubts: Doubts) -> None:
@@ -101,12 +97,8 @@ def _read_the_last_row(row: LogEntry, doubts: Doubts) -> None:
     if isinstance(row.message, PlainText) and "id" not in (row.message.fields or {}):
         row.speaker = source
     reading = "an answer" if row.speaker else "a new task"
-    doubts.append(
-        (
-            "last_row",
-            f"the last row could be {source}'s answer or a new task, and counts as {reading}",
-        )
-    )
+    cause = f"the last row could be {source}'s answer or a new task, and counts as {reading}"
+    doubts[cause] = "last_row"
 
 
 # ---- Tool calls ----
@@ -135,7 +127,7 @@ def _match_calls(log: list[LogEntry], participants: Participants, doubts: Doubts
         else:
             logged = []
             dropped.update(range(index + 1, end))
-            doubts += stream.doubts()
+            doubts |= stream.doubts()
         row.results = with_interrupted(event.content, logged)
         for inner in log[index + 1 : end]:
             inner.in_tool = row.is_dump  # Only AutoGen streams. Other logs can have a late result.
@@ -167,11 +159,8 @@ def with_interrupted(
     for call in calls:
         answered[call.id] -= 1
         if answered[call.id] < 0:
-            results.append(
-                FunctionExecutionResult(
-                    content=_CUT, call_id=call.id, name=call.name, is_error=True
-                )
-            )
+            names = {"call_id": call.id, "name": call.name}
+            results.append(FunctionExecutionResult(content=_CUT, is_error=True, **names))
     return results
 
 
@@ -215,12 +204,9 @@ class _ToolStream:
 
     def takes(self, row: LogEntry) -> bool:
         """Return whether the next row is the tools'. Call it once for each row, in order."""
-        message = row.message
-        if (
-            isinstance(message, PlainText)
-            and message.source == "user"
-            and message.content in self.tasks
-        ):
+        message: Any = row.message
+        is_a_task = isinstance(message, PlainText) and message.source == "user"
+        if is_a_task and message.content in self.tasks:
             self.tasks.remove(message.content)
             self.started = True
             return True
@@ -252,7 +238,7 @@ class _ToolStream:
         causes = [f"the tool {name} is gone" for name in self.gone]
         causes += [f"the name {name} is also used within the tool" for name in self.shared]
         cut = f"the log was cut within a tool of {self.caller}"
-        return [("interrupted_tool", f"{cut}, and {cause}") for cause in causes if self.started]
+        return {f"{cut}, and {cause}": "interrupted_tool" for cause in causes if self.started}
 
 
 def _tasks(calls: Iterable[FunctionCall]) -> list[object]:

@@ -1,10 +1,11 @@
 """The benchmark checks what it times. No test asserts on a time."""
 
 import pytest
+from compare import ratios
 from loopback import completion
 from run import measure, photo_table
 from stores import LOCAL, Plain
-from support import posix_only
+from support import ROOT, posix_only
 
 pytestmark = posix_only
 
@@ -49,3 +50,15 @@ def test_the_benchmarks_of_an_expiry_and_a_migration_run():
     load = pytest.importorskip("load", reason='install ".[web]"')
     assert all(row[-1].startswith("0 of") for row in load.expiry_rows(chats=200))
     assert all(row[1] == "200" for row in load.migration_rows(chats=200))
+
+
+async def test_the_benchmark_of_a_chat_with_photos_runs(capsys):
+    photo_chat = pytest.importorskip("photo_chat", reason='install ".[web]"')
+    await photo_chat.main(size=(16, 16), count=2)
+    assert "| Growth / state |" in capsys.readouterr().out
+
+
+def test_a_checkout_can_be_compared_with_another():
+    pytest.importorskip("recipes.chats", reason='install ".[web]"')
+    [row] = ratios(ROOT, ["sqlite:///sessions.db"] * 2, {"first": "New chats"}, rounds=1)
+    assert row[0] == "New chats" and float(row[-1]) > 0

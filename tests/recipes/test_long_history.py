@@ -160,10 +160,10 @@ async def test_a_format_1_summary_keeps_opening_and_a_damaged_one_is_refused():
         await restore(agent(model_context=RecentTurns(1)), json.dumps(document).encode())
 
 
-async def test_a_log_replays_quietly_unless_there_is_a_summary_to_miss():
+async def test_a_log_replays_unless_there_is_a_summary_to_miss():
     rows = [{"role": "user", "content": "Hi."}]
     await replay(agent(model_context=RecentTurns(2)), rows)
-    with pytest.warns(UserWarning, match="custom model context"):
+    with pytest.raises(StateError, match="custom model context"):
         await replay(agent(model_context=RecentTurns(2, FakeModel())), rows)
 
 
