@@ -1,6 +1,9 @@
-"""Every Python block of the README and the manual runs."""
+"""Each example of the README and the manual runs, and prints what its page shows."""
 
+import asyncio
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import PIL.Image
@@ -9,25 +12,30 @@ from autogen_agentchat.messages import MultiModalMessage
 from autogen_core import FunctionCall, Image
 from support import (
     ROOT,
-    FakeModel,
     agent,
     blocks,
+    call,
     copy_the_script_and_the_library,
     run_alone,
     run_block,
     scripted,
     talked,
-    team,
     weather,
 )
 
 from state_persistence import save
 
-PAGES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
-# The examples of the other pages need the web extra, so tests/web/test_service_docs.py runs them.
-ELSEWHERE = "chainlit|chats|database|web_service|streaming|tool_servers"
-MANUAL = blocks(*(page for page in PAGES if not re.search(ELSEWHERE, page)))
-[MOVING] = [block for block in MANUAL if "agent_framework" in block]
+PAGES = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
+# Other tests run the examples that are to be saved as a file, and those that need a server.
+ELSEWHERE = re.compile(r"\A# \w+\.py\n|agent_framework|McpWorkbench|asyncpg")
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+[MOVING] = [block for block in blocks(*PAGES) if "agent_framework" in block]
+
+
+def examples_of(page):
+    """The page's examples that run on their own, each with the output that is shown below it."""
+    text = (ROOT / page).read_text("utf-8").replace("state_persistence_recipes", "recipes")
+    return [each for each in EXAMPLE.findall(text) if not ELSEWHERE.search(each[0])]
 
 
 def test_the_readmes_first_program_needs_nothing_of_ours(server):
@@ -63,11 +71,29 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert anchor in ["", *anchors], (page, name)
 
 
-@pytest.mark.parametrize("number", [n for n, block in enumerate(MANUAL) if block != MOVING])
-async def test_a_block_of_the_manual_runs_without_an_error_or_a_warning(number):
-    await save(await talked(team()), "team.json")
-    model = FakeModel(parallel_calls=False)
-    await run_block(MANUAL[number], model=model, agent=agent(), build=lambda: agent(model=model))
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)])
+def test_each_example_prints_what_its_page_shows(page, capsys):
+    (program, shown), *later = examples_of(page)
+    if re.search("chats|database", program):
+        pytest.importorskip("recipes.chats", reason='install ".[web]"')
+    exec(program, names := {})
+    assert capsys.readouterr() == (shown, "") and shown
+    for example, shown in later:
+        names = asyncio.run(run_block(example, **names))
+        assert capsys.readouterr() == (shown, "")
+
+
+def test_each_command_of_a_recipe_that_ends_by_itself_succeeds():
+    shutil.copytree(ROOT / "tests" / "fixtures", "tests/fixtures")
+    lines = "".join(blocks(*PAGES, language="sh")).splitlines()
+    commands = [shlex.split(line)[2:] for line in lines if line.startswith("python -m")]
+    results = [call(*each) for each in commands if "--port" not in each]
+    assert len(results) == 9 and all(done.returncode == 0 and done.stdout for done in results)
+
+
+def test_each_page_is_in_the_readmes_table():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert sorted(re.findall(r"^\| \[.*\]\((docs/.*)\)", readme, re.MULTILINE)) == PAGES
 
 
 async def test_agent_frameworks_own_client_sends_the_earlier_conversation(server, monkeypatch):

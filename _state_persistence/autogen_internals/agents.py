@@ -30,7 +30,7 @@ AUTOGENS_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
 
 
 def is_autogens(class_or_method: object) -> bool:
-    return getattr(class_or_method, "__module__", "").startswith(AUTOGENS_PACKAGES)
+    return str(getattr(class_or_method, "__module__", "")).startswith(AUTOGENS_PACKAGES)
 
 
 def kinds(value: object) -> frozenset[str]:

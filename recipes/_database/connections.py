@@ -78,6 +78,8 @@ def new_engine(url: str, pool_size: int) -> AsyncEngine:
     elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
         # SQLite has to give up before we do, since nothing can cancel its wait for a lock.
         address = sql.make_url(f"sqlite+aiosqlite://{rest}?timeout={0.9 * LONG_SECONDS}")
+        # A cached statement would keep the last state that it wrote, in each connection.
+        options["connect_args"] = {"cached_statements": 0}
         if address.database == ":memory:":  # It lives in one connection, so requests take turns.
             pool_size = 1
         else:

@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.tools import AgentTool
 from autogen_core.memory import ListMemory, MemoryContent
 from blocks import every_store, in_a_database
@@ -231,10 +232,11 @@ async def test_no_fact_is_kept_alive():
 
 
 async def test_the_manuals_example_sends_only_the_current_fact():
-    [example] = [each for each in blocks("docs/reference.md") if "Ann eats fish." in each]
-    await run_block(example, model=(model := FakeModel()))
-    first, second = map(str, model.requests)
-    assert "vegan" in first and "vegan" not in second and "fish" in second
+    [example] = [each for each in blocks("docs/changes.md") if "Ann eats fish." in each]
+    model = FakeModel()
+    await run_block(example, model=model, AssistantAgent=AssistantAgent, session=session)
+    first, second, third = map(str, model.requests)
+    assert "vegan" in first and "vegan" not in second and "fish" in second and "fish" not in third
 
 
 @every_store

@@ -1,4 +1,4 @@
-"""The program of docs/chainlit.md in a real Chainlit, spoken to as its page does."""
+"""The program of docs/browser.md in a real Chainlit, spoken to as its page does."""
 
 import socket
 from importlib.util import find_spec
@@ -50,7 +50,7 @@ class Page:
 def page(server):
     import socketio
 
-    [program] = blocks("docs/chainlit.md")
+    [program] = blocks("docs/browser.md")
     Path("app.py").write_text(program, encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
