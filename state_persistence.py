@@ -205,7 +205,9 @@ def main() -> None:
         sys.exit(130)
     except Exception as error:  # One line, and no traceback, which could show the key.
         line, key = f"{type(error).__name__}: {error}", os.getenv("OPENAI_API_KEY", "").strip()
-        sys.exit("Error: " + " ".join((line.replace(key, "[key]") if key else line).split()))
+        if len(key) > 3:  # Not a dummy, such as "x".
+            line = line.replace(key, "[key]")
+        sys.exit("Error: " + " ".join(line.split()))
 
 
 async def _run_demo(model: ChatCompletionClient, color: str) -> int:

@@ -30,7 +30,7 @@ from .run_rules import with_run_rules
 from .saved_tree import parse
 from .sharing import OwnedObject, claimed, note_use, owned_objects_in, was_in_a_block, was_stored
 from .snapshot import check_unused, load_into, snapshot, snapshot_of
-from .tool_state import with_extras
+from .tool_state import fill_in_extras
 
 Load = Callable[[Any, bytes], Awaitable[object]]  # It takes a fresh target and a snapshot.
 
@@ -89,11 +89,11 @@ async def open_block(
     """Load the stored conversation into a fresh target, and save it if the block raises no error.
 
     Refuse a target that cannot be saved, or that shares an object with another conversation.
-    `load` gets a snapshot that does not fit the target.
+    If the restore is refused, call `load(target, data)` in its place.
     """
     with with_prefix(store.error_prefix("load")):
         data = store.read()
-    await with_extras(tree)
+    await fill_in_extras(tree)
     block = Block(tree, store)
     async with AsyncExitStack() as stack:
         stack.callback(block.close)

@@ -61,7 +61,8 @@ def write(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Write the file in one step, and flush it. Without `replace`, one that exists is an error."""
     make_folder(path.parent)
     # mkstemp gives each writer a file of its own, which only the owner can read.
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
+    prefix = f".{path.name[:50]}."  # The whole name could make this one too long.
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=prefix, suffix=".tmp")
     try:
         with open(handle, "wb") as file:
             file.write(data)

@@ -33,7 +33,7 @@ def image_from_bytes(data: bytes) -> Image:
 def private_image(data: bytes, max_jpeg_pixels: float) -> Image:
     """Do what image_from_bytes() does, and scale a larger JPEG down."""
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise ValueError(f"image_from_bytes takes a file's bytes, not a {type(data).__name__}")
+        raise ValueError(f"an image must be a file's bytes, not a {type(data).__name__}")
     image_files.check_image(data := bytes(data))
     with image_files.as_image_errors():
         return KeptImage(

@@ -1,7 +1,7 @@
 """The stored format, and a view of a saved state.
 
 A snapshot is AutoGen's own state as JSON. It also has our setups, and the extras that AutoGen
-leaves out. All other files reach the states within a state through SavedState.
+leaves out. Other files reach the states within a state of this format through SavedState.
 """
 
 import json

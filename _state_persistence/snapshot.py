@@ -22,7 +22,7 @@ from .own_classes import check_savable, saves_full_state
 from .public_messages import find_answers, has_custom_agents
 from .restore_plan import Pair, Plan, pairs_of, refuse_losses, unknown_fields
 from .saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState, parse
-from .tool_state import list_tools, with_extras
+from .tool_state import fill_in_extras, list_tools
 from .validation import check_changes, check_state, setup_of
 
 # It gets the places that are lost and those that are new, once or more. It raises to refuse.
@@ -37,7 +37,7 @@ async def snapshot(target: Target) -> bytes:
     Raise StateError if it could not be resumed exactly, as in the middle of a run.
     """
     with as_state_errors("the state would not come back"):
-        return await snapshot_of(await with_extras(tree_of(target)))
+        return await snapshot_of(await fill_in_extras(tree_of(target)))
 
 
 async def restore(target: Target, data: bytes, *, allow_changes: bool = False) -> None:
@@ -47,14 +47,14 @@ async def restore(target: Target, data: bytes, *, allow_changes: bool = False) -
     leave the target as it was, if the data is damaged, belongs to another setup, or holds
     something for which the target has no place.
     """
-    saved, tree = parse(data), await with_extras(tree_of(target))
+    saved, tree = parse(data), await fill_in_extras(tree_of(target))
     await check_unused(tree)
     await load_into(tree, saved, allow_changes=allow_changes)
 
 
 async def reload(target: Target, data: bytes) -> None:
     """Restore a target that may hold a conversation, and accept a changed prompt or tool."""
-    await load_into(await with_extras(tree_of(target)), parse(data), allow_changes=True)
+    await load_into(await fill_in_extras(tree_of(target)), parse(data), allow_changes=True)
 
 
 # ---- Saving ----

@@ -28,17 +28,17 @@ from .sharing import has_own_block, was_in_a_block
 _LAST_SCHEMAS: IdentityDict[list[Mapping[str, Any]]] = IdentityDict()
 
 
-async def with_extras(tree: Node, *, lists_tools: bool = True) -> Node:
+async def fill_in_extras(tree: Node, *, lists_tools: bool = True) -> Node:
     """Fill in the extras and the tools' schemas at every depth, and return the tree."""
     found: list[tuple[str, ExtraState | Node]] = [*await _extra_states_of(tree.target)]
     for label, node in tree.sub_agents:
         if label == "wrapped_agent" or not has_own_block(node.target):
-            found.append((label, await with_extras(node, lists_tools=lists_tools)))
+            found.append((label, await fill_in_extras(node, lists_tools=lists_tools)))
     tree.extras = _by_label(found)
     if lists_tools:
         await list_tools(tree)
     for member in tree.members:
-        await with_extras(member, lists_tools=lists_tools)
+        await fill_in_extras(member, lists_tools=lists_tools)
     return tree
 
 

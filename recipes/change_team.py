@@ -15,7 +15,7 @@ from _state_persistence.live_tree import Node, Place, tree_of
 from _state_persistence.restore_plan import pairs_of
 from _state_persistence.saved_tree import SavedState, parse, to_json
 from _state_persistence.snapshot import check_unused, load_into
-from _state_persistence.tool_state import with_extras
+from _state_persistence.tool_state import fill_in_extras
 from _state_persistence.validation import OtherTeamError, differences, moves
 from state_persistence import StandIn, StateError, run_program, snapshot
 
@@ -51,7 +51,7 @@ async def carry_over(
         check_given_up(lost, new, renamed or {})
         changes.extend(f"{place} was dropped" for place in lost)
 
-    saved, tree = parse(data, "carry_over"), await with_extras(tree_of(target))
+    saved, tree = parse(data, "carry_over"), await fill_in_extras(tree_of(target))
     if not saved.setups:
         raise StateError(
             "this is no snapshot. A bare state does not show the order of its participants, "

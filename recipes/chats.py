@@ -19,7 +19,7 @@ from _state_persistence.saved_tree import Json
 
 from ._chats.builder import Builder, ServedBuild
 from ._chats.chat_errors import ChatError as ChatError
-from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, found, no_such_chat
+from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, no_such_chat, row_or_404
 from ._chats.redaction import calls_without_keys
 from ._chats.requests import Decision, Request, stored_answer
 from ._chats.stops import dismiss_turn, shown_turn, stop_turn
@@ -52,7 +52,7 @@ class Chats:
 
     `engine` is an engine or a URL. `load(target, data)` gets a state that does not fit the target.
     A call on one chat takes `user`, the chat's owner, and build() then gets that name.
-    Each failure is a ChatError.
+    Each failure is a ChatError, except those of `async with` and check().
     """
 
     def __init__(
@@ -91,8 +91,8 @@ class Chats:
 
         The turn starts at the first read, and goes on if you stop reading. With `images`, `content`
         may be empty. To edit, pass the position of one of the person's messages as `replaces`, and
-        the `version` of the view that you took it from. Without `images`, it keeps the old ones.
-        A repeat of the idempotency `key` gets the stored answer.
+        the `version` of the view that you took it from. An edit with no `images` keeps the photos
+        of that message. A repeat of the idempotency `key` gets the stored answer.
         """
         with _as_bad_requests():
             request = Request.of_a_message(key, content, images, replaces, version)
@@ -205,7 +205,7 @@ class Chats:
             try:
                 row = await shown_turn(chat, turn)
             except ChatError:  # Another retry may have answered it just now.
-                if (answer := stored_answer(await found(chat, turn=turn))) is None:
+                if (answer := stored_answer(await row_or_404(chat, turn=turn))) is None:
                     raise
                 events: Events = asyncio.Queue()
                 events.put_nowait(Event("done", answer))

@@ -85,7 +85,7 @@ async def db_read(engine: AsyncEngine, id: str, *, user: str | None = None) -> b
 
 
 async def db_write(engine: AsyncEngine, id: str, data: bytes, *, user: str | None = None) -> None:
-    """Wait for the chat's turn, and then make or replace it: an undo, a fork or an import.
+    """Wait until the chat is free, and then make or replace it: an undo, a fork or an import.
 
     Raise StateError if `data` is no snapshot or bare state, or holds an unfinished turn.
     """

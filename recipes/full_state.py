@@ -22,7 +22,7 @@ from _state_persistence.live_tree import Node, Target, tree_of
 from _state_persistence.own_classes import check_savable
 from _state_persistence.saved_tree import EXTRAS_FIELD, SavedState, State, to_json
 from _state_persistence.snapshot import load_into, reload, save_extras
-from _state_persistence.tool_state import with_extras
+from _state_persistence.tool_state import fill_in_extras
 from state_persistence import StandIn, ask, run_program, snapshot
 
 
@@ -88,9 +88,9 @@ async def _with_only_extras(target: Target) -> Node:
     """Return the target's node without its members, which save themselves."""
     node = tree_of(target)
     node.members = []
-    await with_extras(node, lists_tools=False)
+    await fill_in_extras(node, lists_tools=False)
     for _label, sub_agent in node.sub_agents:
-        await with_extras(sub_agent)
+        await fill_in_extras(sub_agent)
     return node
 
 

@@ -1,4 +1,4 @@
-"""One run of a target that can pause: check it, run it, save within it, and go back on an error."""
+"""One run of any target: check it, run it, save around guarded tools, and go back on an error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence

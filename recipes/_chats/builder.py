@@ -17,7 +17,7 @@ from _state_persistence.live_tree import Node, Target, build_tree
 from _state_persistence.own_classes import check_savable
 from _state_persistence.saved_tree import parse
 from _state_persistence.sharing import owned_objects_in, was_in_a_block
-from _state_persistence.tool_state import with_extras
+from _state_persistence.tool_state import fill_in_extras
 
 from .._approvals.guarded_run import check_places, checked_tools
 from .._approvals.unfinished_turn import pausing_agents
@@ -140,8 +140,8 @@ async def _check_build(one: Node, other: Node) -> None:
     _check_servable(one)
     check_places(one)
     await checked_tools(one)
-    check_savable(await with_extras(one, lists_tools=False))
-    await with_extras(other, lists_tools=False)
+    check_savable(await fill_in_extras(one, lists_tools=False))
+    await fill_in_extras(other, lists_tools=False)
     theirs = {id(each.value) for each in owned_objects_in(other)}
     for each in owned_objects_in(one):
         if id(each.value) in theirs:

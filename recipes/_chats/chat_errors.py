@@ -56,6 +56,10 @@ def no_such_chat() -> ChatError:
     return ChatError(404, "This chat does not exist, or it was deleted.", "No such session.")
 
 
+def no_such_turn() -> ChatError:
+    return ChatError(404, "This message is no longer here. Reload the chat.", "No such turn.")
+
+
 class UnfitTurnError(ChatError):
     """The chat has an unfinished turn, and the agent that could go on with it is gone."""
 
@@ -106,14 +110,14 @@ def _own_words(error: StateError) -> str:
     return f"{text.partition(' (')[0].rstrip('.')}. The server's log has the cause."
 
 
-async def found(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow:
+async def row_or_404(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow:
     """Return the chat's row, or raise a 404."""
     if (row := await read_row(chat, with_state=with_state, turn=turn)) is None:
         raise no_such_chat()
     return row
 
 
-async def found_turns(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
+async def turns_or_404(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
     """Return what read_turns() does, or raise a 404."""
     if not (rows := await read_turns(chat, with_state=with_state)):
         raise no_such_chat()

@@ -33,7 +33,7 @@ class Request:
     """A message, which may replace an earlier one, or some decisions."""
 
     id: str  # The hash of its idempotency key, or a random one.
-    content_hash: str | None  # None if it has no key.
+    content_hash: str | None  # None with no key. Empty until prepare(), and in a retry with no key.
     message: str | None = None
     images: Sequence[Any] | None = None  # After prepare(), each is an Image.
     replaces: int | None = None
@@ -114,7 +114,7 @@ class Request:
 
     def earlier_answer(self, row: ChatRow) -> Json | None:
         """Return the stored answer of this request, if it has one. The row was read with its id."""
-        if row.status is None:
+        if row.key_status is None:
             return None
         if row.content_hash != (self.content_hash or ""):
             raise bad_request("This Idempotency-Key was used with other content. Use a new one.")
@@ -124,12 +124,12 @@ class Request:
         """Answer or refuse what needs no build(). Return None if the turn has to run."""
         if (answer := self.earlier_answer(row)) is not None:
             return answer
-        if row.status is None:
+        if row.key_status is None:
             is_known = row.is_recorded or row.pending is not None  # Else only the state knows.
             if is_known and self.replaces is None:
                 self.check_fits(row.pending or [])
             return None
-        if row.status == "closed" or row.pending is None:
+        if row.key_status == "closed" or row.pending is None:
             raise closed_key()
         return answer_of("", False, row.pending) if row.pending else None
 
@@ -144,10 +144,10 @@ class Request:
 
 
 def stored_answer(row: ChatRow) -> Json | None:
-    if row.status == "replaced":
+    if row.key_status == "replaced":
         detail = "This key's turn is gone, since an edit has replaced it."
         raise ChatError(409, "An edit has replaced this message.", detail)
-    if row.status != "answered" or row.reply is None:
+    if row.key_status != "answered" or row.reply is None:
         return None
     return answer_of(row.reply.decode(), bool(row.is_cut_off), row.pending)
 

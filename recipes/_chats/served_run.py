@@ -62,7 +62,7 @@ class ServedRun:
 
     async def run(self, builder: Builder, writer: Writer, row: ChatRow) -> None:
         self.writer, chat = writer, writer.chat
-        self.has_saved = goes_on = row.status == "open"  # Then the state has the request in it.
+        self.has_saved = goes_on = row.key_status == "open"  # Then the state has the request in it.
         is_an_edit = self.request.replaces is not None and not goes_on
         try:
             if writer.state is None:  # So that the first message can be edited.
@@ -165,7 +165,7 @@ class ServedRun:
                 tool_has_begun=unfinished_turn.has_begun_a_guarded_tool(self.tree),
                 words=self._streaming(),
             )
-            if not gives_up:  # A request with no key needs one too, if a retry could follow.
+            if not gives_up:  # A retry finds its turn by this, also if the request had no key.
                 details.content_hash = content_hash if is_last else content_hash or ""
             if is_last:
                 details.reply, details.is_cut_off = self._reply, self._is_cut_off

@@ -13,7 +13,7 @@ from .._database.reads import Chat, ChatRow
 from .._database.stored_turns import StoredTurn
 from .._database.writes import ChatStore, SaveDetails, Writer, close_open_keys
 from .builder import Builder
-from .chat_errors import ChatError, UnfitTurnError, found, found_turns
+from .chat_errors import ChatError, UnfitTurnError, no_such_turn, row_or_404, turns_or_404
 from .public_state import messages_in_the_state
 from .redaction import calls_without_keys
 from .view import is_shown
@@ -25,7 +25,7 @@ async def stop_turn(builder: Builder, chat: Chat) -> None:
     """End the turn that runs, waits first or is unfinished now, and never a later one."""
     await asyncio.sleep(0)  # A request that has just been started takes its place first.
     async with arrivals(chat).first_place():
-        row, *_ = rows = await found_turns(chat)
+        row, *_ = rows = await turns_or_404(chat)
     turns = [each for each in rows if each.turn_id and each.turn_holder == row.holder]
     if not row.is_running:  # No turn has the chat, though a dead worker's hold may be left.
         turns += [each for each in rows if each.is_live][:1]
@@ -34,12 +34,14 @@ async def stop_turn(builder: Builder, chat: Chat) -> None:
     ours = {row.holder, *(turn.turn_holder for turn in turns)} - {None}
     for holder in ours:
         await wait_for_holder(chat, str(holder))
-    is_an_edit = any(each.status is None and each.request["replaces"] is not None for each in turns)
+    is_an_edit = any(
+        each.key_status is None and each.request["replaces"] is not None for each in turns
+    )
     if row.saved_by and not is_an_edit:  # One that has saved nothing leaves the chat as it was.
         ours.add(row.saved_by)
-    if (await found(chat)).saved_by in ours:
+    if (await row_or_404(chat)).saved_by in ours:
         async with holding(chat) as hold:
-            if (row := await found(chat, with_state=True)).saved_by in ours:
+            if (row := await row_or_404(chat, with_state=True)).saved_by in ours:
                 await give_up(builder, row, hold)
 
 
@@ -48,18 +50,18 @@ async def dismiss_turn(builder: Builder, chat: Chat, id: str) -> None:
     row = await shown_turn(chat, id)
     if row.turn_is_running or not await StoredTurn(chat, id, str(row.turn_holder)).dismiss():
         raise ChatError(409, "This is still being answered. Stop it first.")
-    if (await found(chat, turn=id)).status == "open":
+    if (await row_or_404(chat, turn=id)).key_status == "open":
         async with holding(chat) as hold:
-            if (row := await found(chat, with_state=True, turn=id)).status == "open":
+            if (row := await row_or_404(chat, with_state=True, turn=id)).key_status == "open":
                 await give_up(builder, row, hold)
 
 
 async def shown_turn(chat: Chat, id: str) -> ChatRow:
     """Return the row of one of the view's turns, or raise a 404."""
-    for row in await found_turns(chat):
+    for row in await turns_or_404(chat):
         if row.turn_id == id and is_shown(row):
             return row
-    raise ChatError(404, "This message is no longer here. Reload the chat.", "No such turn.")
+    raise no_such_turn()
 
 
 def arrivals(chat: Chat) -> Queue:

@@ -15,7 +15,7 @@ from .._database.reads import Chat, ChatRow, read_row
 from .._database.stored_turns import MAX_ENDED_TURNS, StoredTurn, remove_old_turns
 from .._database.writes import OvertakenError, Writer, create, set_title, title_of
 from .builder import Builder
-from .chat_errors import ChatError, as_chat_error, found, no_such_chat
+from .chat_errors import ChatError, as_chat_error, no_such_chat, no_such_turn, row_or_404
 from .edits import check_edit
 from .public_stream import Emit
 from .requests import Request
@@ -44,8 +44,8 @@ class ServedTurn:
         self.emit(ACCEPTED, {})
         async with AsyncExitStack() as stack:
             try:
-                after = self.stored.wait_for_earlier_ones if self.other_turns else None
-                waiting = stack.enter_async_context(holding(self.chat, self.hold, after))
+                wait = self.stored.wait_for_earlier_ones if self.other_turns else None
+                waiting = stack.enter_async_context(holding(self.chat, self.hold, wait))
                 await until_cancelled(waiting, self.stop)
                 return await self._take_the_turn()
             except (Exception, asyncio.CancelledError) as error:
@@ -66,11 +66,13 @@ class ServedTurn:
                         raise ChatError(**row.error)  # Two retries at once are one turn.
                     if (known := await self._known_answer(row)) is not None:
                         return known
+                    if self.request.is_a_retry and row.turn_id is None:
+                        raise no_such_turn()
                     if await self._store(row):
                         return None
             self.emit(ACCEPTED, {})
             has_waited = True
-            while (await found(self.chat, turn=self.request.id)).is_live:  # Another try of it.
+            while (await row_or_404(self.chat, turn=self.request.id)).is_live:  # Another try of it.
                 await asyncio.sleep(POLL_SECONDS)
 
     async def _prepare(self) -> None:
@@ -84,12 +86,12 @@ class ServedTurn:
         if row is None and creates:
             # With no state yet, since build() can fail or hang.
             await create(self.chat, b"", title_of(self.request.message or ""))
-        return row or await found(self.chat, turn=self.request.id)
+        return row or await row_or_404(self.chat, turn=self.request.id)
 
     async def _known_answer(self, row: ChatRow) -> Json | None:
         """Answer or refuse what needs no wait. Return None if the turn has to decide."""
         request = self.request
-        if request.replaces is not None and row.status is None:
+        if request.replaces is not None and row.key_status is None:
             edit = await check_edit(self.builder, self.chat, row, request)
             if request.images is None:
                 urls = edit.replaced.get("images", [])
@@ -106,12 +108,12 @@ class ServedTurn:
             await remove_old_turns(self.chat)
         if self.request.message is not None and row.title is None and row.message_count == 0:
             await set_title(self.chat, title_of(self.request.message), only_if_missing=True)
-        return await self.stored.begin(self.request.as_stored())
+        return await self.stored.begin(self.request.as_stored(), self.request.is_a_retry)
 
     # ---- With the hold ----
 
     async def _take_the_turn(self) -> Json:
-        row = await found(self.chat, with_state=True, turn=self.request.id)
+        row = await row_or_404(self.chat, with_state=True, turn=self.request.id)
         if (row.turn_holder, row.turn_status) != (self.hold.holder, "live"):
             raise OvertakenError
         if (known := self.request.answer_without_a_turn(row)) is not None:
@@ -144,7 +146,7 @@ class ServedTurn:
         error, known = as_chat_error(OvertakenError() if was_told_to_stop else cause), None
         try:
             if error.status in (409, 502):
-                row = await found(self.chat, with_state=True, turn=self.request.id)
+                row = await row_or_404(self.chat, with_state=True, turn=self.request.id)
                 if (known := self.request.earlier_answer(row)) is not None:
                     return known
                 if row.turn_id is None and not self.hold.is_held:

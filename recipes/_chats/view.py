@@ -10,7 +10,7 @@ from .._database.connections import state_of
 from .._database.reads import Chat, ChatRow, Save, read_record
 from .._database.writes import ChatStore
 from .builder import Builder
-from .chat_errors import ChatError, found_turns
+from .chat_errors import ChatError, turns_or_404
 from .public_state import messages_in_the_state
 from .public_stream import public_message
 from .redaction import calls_without_keys
@@ -48,7 +48,7 @@ async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
     """Return the chat's view without its first `start` messages. It does not wait for a turn."""
     saves = None
     while not saves:  # Again, if the record was replaced between the two queries.
-        rows = await found_turns(chat)
+        rows = await turns_or_404(chat)
         if rows[0].is_recorded:
             saves = await read_record(chat, rows[0].revision, start)
         else:
@@ -69,21 +69,21 @@ async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
 
 def is_shown(row: ChatRow) -> bool:
     """Return whether the row has a turn. A decision is one only once it has saved something."""
-    if row.turn_id and row.status is None:
+    if row.turn_id and row.key_status is None:
         return row.request["message"] is not None
-    return bool(row.turn_id) and row.status in ("open", "closed")
+    return bool(row.turn_id) and row.key_status in ("open", "closed")
 
 
 def why_no_retry(row: ChatRow) -> ChatError | None:
     """Return why this stored turn, which has ended, cannot be taken again now."""
     request = Request.of_a_stored_turn(row)
-    if row.status is None and request.replaces is not None:
+    if row.key_status is None and request.replaces is not None:
         was_refused = row.turn_status == "failed" and row.error and row.error["status"] < 500
         is_stale = was_refused or request.version != row.revision
         return ChatError(409, "This edit no longer fits the chat.") if is_stale else None
-    if row.status is None and row.is_running:  # A call that runs looks like one that waits.
+    if row.key_status is None and row.is_running:  # A call that runs looks like one that waits.
         return None
-    if row.status not in (None, "open") or (row.status and row.pending is None):
+    if row.key_status not in (None, "open") or (row.key_status and row.pending is None):
         return closed_key()
     return ChatError(409, "A tool call waits for a decision.") if row.pending else None
 
@@ -94,7 +94,7 @@ def _turn(row: ChatRow, count: int) -> Turn:
     if is_live := row.turn_is_running or bool(row.is_live):
         status, position = "running" if row.turn_is_running else "waiting", count
     request, messages = Request.of_a_stored_turn(row), row.words
-    if row.status is None:  # Nothing of it is in the chat's messages yet.
+    if row.key_status is None:  # Nothing of it is in the chat's messages yet.
         messages = [public_message("user", request.message or "", request.images or ()), *messages]
         position = position if request.replaces is None else request.replaces
     error = row.error["words"] if row.error and status == "failed" else None
@@ -106,7 +106,7 @@ def _turn(row: ChatRow, count: int) -> Turn:
 async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:
     # To read a long state blocks the event loop, so other work gets a turn between two of them.
     async with state_of(chat.engine).queue("state readers").first_place():
-        row, *_ = rows = await found_turns(chat, with_state=True)
+        row, *_ = rows = await turns_or_404(chat, with_state=True)
         async with builder.block(ChatStore(chat, row.state or None)) as tree:
             row.pending = pending_if_unfinished(tree)
             return rows, [Save(row.revision, await messages_in_the_state(tree), [], None, False)]

@@ -28,9 +28,9 @@ _HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakK
 
 @asynccontextmanager
 async def holding(
-    chat: Chat, hold: "Hold | None" = None, after: Callable[[], Awaitable[None]] | None = None
+    chat: Chat, hold: "Hold | None" = None, wait_first: Callable[[], Awaitable[None]] | None = None
 ) -> AsyncIterator["Hold"]:
-    """Wait for the chat's turn, and keep it until the block ends. `after` is a further wait."""
+    """Wait until the chat is free, and hold it until the block ends."""
     await prepare_tables(chat.engine)
     open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
     await _check_is_not_nested(chat, open_holds)
@@ -40,8 +40,8 @@ async def holding(
         open_holds.append(hold)
         try:
             with queue.sharing_outages():
-                if after:
-                    await after()
+                if wait_first:
+                    await wait_first()
                 await hold.take()
             yield hold
         finally:

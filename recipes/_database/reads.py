@@ -107,7 +107,7 @@ class ChatRow:
     is_running: bool  # Whether there is a hold that has not expired.
     turn_count: int  # Of its rows in agent_turns.
     # These are of the request's idempotency key, if it is stored.
-    status: KeyStatus | None
+    key_status: KeyStatus | None
     content_hash: str | None
     reply: bytes | None
     is_cut_off: bool | None
@@ -169,7 +169,8 @@ def _row_query(with_state: bool, with_each_turn: bool) -> sql.Executable:
         HOLDS.c.holder,
         sql.func.coalesce(HOLDS.c.expires > NOW, False).label("is_running"),
         turn_count.scalar_subquery().label("turn_count"),
-        *REPLIES.c["status", "content_hash", "reply", "is_cut_off"],
+        REPLIES.c.status.label("key_status"),
+        *REPLIES.c["content_hash", "reply", "is_cut_off"],
         *(turn[name].label(f"turn_{name}") for name in ("id", "holder", "status")),
         IS_LIVE.label("is_live"),
         *turn["position", "tool_has_begun", "error"],

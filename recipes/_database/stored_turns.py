@@ -23,12 +23,15 @@ class StoredTurn:
         self.is_mine = chat.owns(TURNS) & (TURNS.c.id == id) & (TURNS.c.holder == holder)
         self.may_write = self.is_mine & (TURNS.c.status == "live")
 
-    async def begin(self, request: Json) -> bool:
-        """Store the request as the last in its chat's queue. Return False if a try is live."""
-        engine = self.chat.engine
+    async def begin(self, request: Json, is_a_retry: bool) -> bool:
+        """Store the request as the last in its chat's queue. Return False if a try is live.
+
+        A retry only takes a row over. If that is gone, the turn was answered or removed.
+        """
+        engine, beginning = self.chat.engine, _beginning(self.chat.engine.name, is_a_retry)
         values: Json = {"chat": self.chat.id_hash, "turn": self.id, "by": self.holder}
         values |= {"seconds": hold_renewal.HOLD_SECONDS, "json": to_json(request)}
-        return bool((await execute(engine, _beginning(engine.name), values)).rowcount)
+        return bool((await execute(engine, beginning, values)).rowcount)
 
     async def wait_for_earlier_ones(self) -> None:
         """Wait until no request that came before this one is live, on any worker."""
@@ -74,11 +77,11 @@ async def remove_old_turns(chat: Chat) -> None:
 
 
 @cache  # To build it takes longer than to run it.
-def _beginning(dialect: str) -> sql.Executable:
+def _beginning(dialect: str, is_a_retry: bool) -> sql.Executable:
     chat = sql.bindparam("chat", type_=sql.String)
     last = sql.select(sql.func.max(TURNS.c.number)).where(TURNS.c.id_hash == chat)
     fresh = {
-        "number": sql.func.coalesce(last.scalar_subquery(), 0) + 1,
+        "number": sql.func.coalesce(last.correlate(None).scalar_subquery(), 0) + 1,
         "position": sql.cast(None, sql.Integer),
         "expires": NOW + sql.bindparam("seconds"),
         "holder": sql.bindparam("by"),
@@ -87,6 +90,9 @@ def _beginning(dialect: str) -> sql.Executable:
         "words": b"[]",
         "request": sql.bindparam("json"),
     }
+    if is_a_retry:
+        is_its = (TURNS.c.id_hash == chat) & (TURNS.c.id == sql.bindparam("turn"))
+        return TURNS.update().where(is_its, ~IS_LIVE).values(fresh)
     values = {"id_hash": chat, "id": sql.bindparam("turn"), "tool_has_begun": False, **fresh}
     row = sql.select(*(sql.type_coerce(each, TURNS.c[name].type) for name, each in values.items()))
     # With a lock on the chat's row, so that a delete leaves no turn behind.

@@ -43,10 +43,10 @@ HOLDS = _table(  # One row for each block that is running.
     "agent_holds",
     sql.Column("holder", sql.String(32), nullable=False),
     sql.Column("expires", sql.Double, nullable=False),
-    # Unused. It stays, so that a worker of version 2.0 can finish its turns during a deploy.
+    # Unused. It is in the released table, and SQLite before 3.35 cannot drop a column.
     sql.Column("is_stopped", sql.Boolean, nullable=False, server_default=sql.false()),
 )
-REPLIES = _table(  # One row for each request that came with an Idempotency-Key.
+REPLIES = _table(  # One row for each request that has a key, or that saved before its end.
     "agent_replies",
     sql.Column("key_hash", sql.String(64), primary_key=True),
     sql.Column("content_hash", sql.String(64), nullable=False),

@@ -216,3 +216,10 @@ def test_no_filelock_that_reports_a_false_deadlock_can_be_installed(version):
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     [filelock] = [each for each in map(Requirement, lines) if each.name == "filelock"]
     assert version not in filelock.specifier and "3.30.3" in filelock.specifier
+
+
+@posix_only
+async def test_a_name_that_is_short_enough_for_the_lock_is_saved():
+    async with session(agent, name := "a" * 250) as long:
+        await long.run(task="Hello.")
+    assert b"Hello." in Path(name).read_bytes()

@@ -59,7 +59,7 @@ def test_data_of_another_kind_is_refused(data):
 
 
 def test_a_path_in_place_of_the_bytes_is_refused():
-    with pytest.raises(ValueError, match="takes a file's bytes, not a str"):
+    with pytest.raises(ValueError, match="must be a file's bytes, not a str"):
         image_from_bytes("photo.jpg")
 
 

@@ -245,6 +245,11 @@ def test_a_lone_copy_gives_the_demos_names_and_says_what_session_needs():
     assert "ImportError: session needs the folder _state_persistence" in done.stderr
 
 
+def test_a_dummy_key_does_not_garble_the_demos_error(server):
+    server.answer = lambda request: (400, {"error": {"message": "context too long"}})
+    assert "context too long" in call(MAIN, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="x").stderr
+
+
 def test_a_failure_of_the_demo_is_one_line_with_no_key(server):
     server.answer = lambda request: (401, {"error": {"message": f"Incorrect API key:\n{KEY}"}})
     done = call(MAIN, OPENAI_BASE_URL=server.url, OPENAI_API_KEY=KEY)

@@ -342,6 +342,22 @@ async def test_a_retry_of_a_turn_that_is_running_shares_its_failure(workers, slo
     assert len(slow.requests) == 1
 
 
+async def test_a_retry_of_a_turn_answered_meanwhile_adds_nothing(workers, slow, monkeypatch):
+    one, two = workers
+    first = start(one.send("c", "One."))
+    [shown] = (await view_with(two, "running")).turns
+    begin = StoredTurn.begin
+
+    async def begin_after_the_answer(*arguments):
+        slow.gate.set()
+        await first
+        return await begin(*arguments)
+
+    monkeypatch.setattr(StoredTurn, "begin", begin_after_the_answer)
+    assert (await refusal_of(two.retry("c", shown.id))).status == 404
+    assert len(slow.requests) == 1 and len(await viewed(one)) == 2
+
+
 async def test_a_customer_neither_retries_nor_dismisses_past_the_approvers(desk, engines):
     async with serving(desk.clerk, engines[0], approvers=[Depends(staff)]) as client:
         chat, id = await waiting(client, "refund:slow")
