@@ -45,7 +45,10 @@ def check_owner(saved: Setup, node: Node) -> None:
     """Refuse the state of another agent or team. allow_changes does not cover this."""
     if (saved["kind"], saved["name"]) != (node.kind, node.name):
         owner = f"{saved['kind']} {saved['name']!r}"
-        raise StateError(f"the state belongs to {owner}, not to {node.kind} {node.name!r}.")
+        raise StateError(
+            f"the state belongs to {owner}, not to {node.kind} {node.name!r}. "
+            f"Start a new conversation, or carry this one over with {RECIPES}.change_team."
+        )
     check_members(node.name, saved["participants"], [member.name for member in node.members])
 
 

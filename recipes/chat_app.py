@@ -23,7 +23,6 @@ from uuid import uuid4
 import streamlit as st
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from autogen_agentchat.agents import AssistantAgent
-from autogen_core.models import ChatCompletionClient
 from markdown_it import MarkdownIt
 from uvicorn.importer import import_from_string
 
@@ -32,6 +31,7 @@ from state_persistence import StandIn, choose_model, explain, read_env
 from .chats import ChatError, Chats, Event, Turn, View
 
 USER = "local"  # There is no login, so every chat has this owner.
+PROMPT = "You are a helpful assistant. Be brief."
 SETTINGS = {
     "server.address": "127.0.0.1",
     "server.allowedHosts": ["127.0.0.1", "localhost"],  # Against DNS rebinding.
@@ -47,6 +47,7 @@ STYLE = """<style>
 .answer table { border-collapse: collapse; margin-bottom: 1rem }
 .answer :is(pre, td, th) { border: 1px solid #8885; padding: 0.3rem 0.6rem }
 </style>"""
+PHOTOS: Any = {"accept_file": "multiple", "file_type": ["png", "jpg", "jpeg", "gif", "webp"]}
 LIVE = ("waiting", "running")
 ENDINGS = {"stopped": "The answer was stopped.", "interrupted": "The answer was interrupted."}
 
@@ -63,7 +64,7 @@ class App:
         st.set_page_config(page_title="Chat")
         st.html(STYLE)
         chat = st.query_params.setdefault("chat", uuid4().hex)  # So a reload finds it again.
-        if typed := st.chat_input("Your message", key=f"input {chat}", accept_file="multiple"):
+        if typed := st.chat_input("Your message", key=f"input {chat}", **PHOTOS):
             self.send(chat, typed.text, images=[file.getvalue() for file in typed.files])
         if self.has_stand_in:
             st.info("Using an offline stand-in, not a real model. See .env.example to set one.")
@@ -94,8 +95,8 @@ class App:
     def offer_rename_and_delete(self, chat: str, title: str) -> None:
         row = st.container(horizontal=True)
         with row.popover("Rename", key=f"rename {chat} {title}"), st.form(chat, border=False):
-            new = st.text_input("Title", title, key=f"new title {chat} {title}")
-            if st.form_submit_button("Save the title"):
+            new = st.text_input("Title", title, 200, key=f"new title {chat} {title}")
+            if st.form_submit_button("Save the title") and new.strip():
                 self.call(self.chats.rename, chat, new)
                 st.rerun()
         if row.popover("Delete", key=f"delete {chat}").button("Delete it for good", f"yes {chat}"):
@@ -136,9 +137,11 @@ class App:
             is_sending, view = is_sending_to(chat), self.view(chat, start=len(shown.messages))
             if (is_sending, outline(view)) != (was_sending, outline(shown)):
                 st.rerun()
-            for turn in view.turns:
-                for message in turn.messages if turn.status in LIVE else []:
+            for turn in (each for each in view.turns if each.status in LIVE):
+                for message in turn.messages:
                     show_message(**message)
+                if turn.tool_has_begun:
+                    st.caption("A tool has been started.")
         st.caption("Answering...")
 
     def show_ended_turn(self, chat: str, turn: Turn) -> None:
@@ -147,7 +150,8 @@ class App:
                 show_message(**message)
             st.warning(ENDINGS.get(turn.status) or turn.error)
             row = st.container(horizontal=True)
-            if turn.can_retry and row.button("Send again", f"again {turn.id}"):
+            label = "Send the edit again and replace all below" if turn.is_an_edit else "Send again"
+            if turn.can_retry and row.button(label, f"again {turn.id}"):
                 self.start(chat, self.chats.retry(chat, turn.id, user=USER))
             if row.button("Dismiss", f"dismiss {turn.id}"):
                 requests_of(chat).clear()
@@ -155,6 +159,8 @@ class App:
                 st.rerun()
 
     def offer_edit(self, chat: str, view: View, position: int) -> None:
+        if any(call["position"] > position and call["outcome"] != "denied" for call in view.calls):
+            return  # Chats would refuse, since that tool could run again.
         name, text = f"{chat} {view.version} {position}", view.messages[position]["content"]
         row, edit = st.container(horizontal=True), {"replaces": position, "version": view.version}
         with row.popover("Edit", key=f"edit {name}"), st.form(f"form {name}", border=False):
@@ -182,8 +188,6 @@ class App:
             for label, verdict in ("Approve", True), ("Deny", False):
                 if row.button(label, f"{label} {call['id']}"):
                     self.start(chat, self.chats.decide(chat, {call["id"]: verdict}, user=USER))
-
-    # ---- The calls of Chats ----
 
     def call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return self.portal.call(partial(method, *arguments, user=USER, **options))
@@ -257,11 +261,6 @@ def show_error(error: ChatError, words: str = "", turns: Sequence[Turn] = ()) ->
 # ---- The command ----
 
 
-def build_assistant(model: ChatCompletionClient) -> AssistantAgent:
-    prompt = "You are a helpful assistant. Be brief."
-    return AssistantAgent("assistant", model, system_message=prompt, model_client_stream=True)
-
-
 def serve(build_name: str | None, port: int) -> None:
     """Serve until Ctrl-C or SIGTERM, and then wait for the running turns."""
     read_env()  # Before the user's module is imported, which may make its model.
@@ -269,7 +268,8 @@ def serve(build_name: str | None, port: int) -> None:
         if build_name is None:
             model = choose_model()
             stack.callback(portal.call, model.close)
-            build, models = partial(build_assistant, model), [model]
+            options: Any = {"system_message": PROMPT, "model_client_stream": True}
+            build, models = partial(AssistantAgent, "assistant", model, **options), [model]
         else:
             build = import_from_string(build_name)
             models = list(vars(import_module(build_name.partition(":")[0])).values())

@@ -30,6 +30,7 @@ class Turn:
     error: str | None
     tool_has_begun: bool
     can_retry: bool
+    is_an_edit: bool = False  # Then a retry replaces the messages from its position on.
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,14 @@ def _turn(row: ChatRow, count: int) -> Turn:
     if is_live := row.turn_is_running or bool(row.is_live):
         status, position = "running" if row.turn_is_running else "waiting", count
     request, messages = Request.of_a_stored_turn(row), row.words
+    replaces = request.replaces if row.key_status is None else None
     if row.key_status is None:  # Nothing of it is in the chat's messages yet.
         messages = [public_message("user", request.message or "", request.images or ()), *messages]
-        position = position if request.replaces is None else request.replaces
     error = row.error["words"] if row.error and status == "failed" else None
     can_retry = not is_live and why_no_retry(row) is None
     shown, has_begun = list(map(_public_fields, messages)), bool(row.tool_has_begun)
-    return Turn(str(row.turn_id), status, position, shown, error, has_begun, can_retry)
+    position, is_an_edit = (position, False) if replaces is None else (replaces, True)
+    return Turn(str(row.turn_id), status, position, shown, error, has_begun, can_retry, is_an_edit)
 
 
 async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:

@@ -192,7 +192,18 @@ def test_a_message_and_an_approval_work_as_the_first_action_after_a_restart(site
     site.restart(tab)
     tab.button("Approve").click()
     tab.shows("Outcome: ran", "Refunded A1. END")
+    tab.is_idle()
+    expect(tab.button("Regenerate")).to_have_count(0)
     assert refunds() == ["A1"]
+
+
+def test_a_stopped_edit_says_what_its_retry_replaces(site):
+    tab = site.start().tab()
+    tab.say("one")
+    tab.edit("slow edit")
+    tab.shows("Echo: slow edit")
+    tab.main.get_by_role("button", name="Stop").click()
+    tab.shows("Echo: one", "Send the edit again and replace all below")
 
 
 def test_a_chat_shows_only_its_own_words_also_after_a_reload(site):
@@ -287,6 +298,11 @@ def test_one_of_25_chats_is_opened_marked_renamed_and_deleted(site):
     marked = tab.sidebar.get_by_test_id("stBaseButton-primary").locator("visible=true")
     expect(marked).to_have_text("Topic 2.")
     tab.button("Rename").click()
+    tab.page.get_by_label("Title").fill("")
+    tab.button("Save the title").click()
+    tab.is_idle()
+    expect(tab.sidebar).to_contain_text("Topic 0.")
+    tab.shows("Topic 2.")
     tab.page.get_by_label("Title").fill("My *trip*")
     tab.button("Save the title").click()
     expect(marked).to_have_text("My *trip*")
