@@ -72,7 +72,7 @@ async def main(size=(4000, 3000), count=30):
     jpeg = photo(size)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         rows = await measure(f"sqlite:///{folder}/sessions.db", jpeg, count)
-    table([f"A team of two, and {count} photos of {len(jpeg) / 1e6:.1f} MB", ""], rows)
+    table([f"A team of two, and {count} photos of {len(jpeg) / 1e6:.1f} MB", "Result"], rows)
 
 
 if __name__ == "__main__":
