@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-pytest.importorskip("streamlit", reason='install ".[app]"')
+pytest.importorskip("streamlit", reason='install ".[app]" on Python 3.11 or later')
 
 import httpx
 from support import ROOT, call, finish, posix_only

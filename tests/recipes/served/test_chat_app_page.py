@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("streamlit", reason='install ".[app]"')
+pytest.importorskip("streamlit", reason='install ".[app]" on Python 3.11 or later')
 
 import httpx
 from loopback import completion, in_chunks, recall
