@@ -64,6 +64,7 @@ async def until_cancelled(
 async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
     """Await the work. A cancel is raised only after the work has ended."""
     task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
     try:
         return await asyncio.shield(task)
     finally:

@@ -10,7 +10,7 @@ from _state_persistence.images import KeptImage
 from _state_persistence.saved_tree import Json
 
 from .._database.connections import OUTAGES, POLL_SECONDS
-from .._database.holds import Hold, holding
+from .._database.holds import A_DELETE, Hold, holding
 from .._database.reads import Chat, ChatRow, read_row
 from .._database.stored_turns import MAX_ENDED_TURNS, StoredTurn, remove_old_turns
 from .._database.writes import OvertakenError, Writer, create, set_title, title_of
@@ -149,8 +149,8 @@ class ServedTurn:
                 row = await row_or_404(self.chat, with_state=True, turn=self.request.id)
                 if (known := self.request.earlier_answer(row)) is not None:
                     return known
-                if row.turn_id is None and not self.hold.is_held:
-                    raise no_such_chat()  # It was deleted, and made again.
+                if row.holder == A_DELETE or (row.turn_id is None and not self.hold.is_held):
+                    raise no_such_chat()  # It is being deleted, or was deleted and made again.
                 if (row.turn_holder, row.turn_status) == (self.hold.holder, "stopped"):
                     error = ChatError(409, "The answer was stopped.", "The turn was stopped.")
                     await self._give_up(row)

@@ -33,7 +33,7 @@ async def delete(chat: Chat) -> bool:
 
     async def seize_and_delete() -> bool:
         # So no turn stores or starts meanwhile. Apart, since a save locks the hold's row second.
-        await Hold(chat).seize()
+        await Hold(chat).seize_for_a_delete()
         return await transact(chat.engine, work, hold_renewal.HOLD_SECONDS)
 
     await prepare_tables(chat.engine)

@@ -23,6 +23,7 @@ from .migrations import prepare_tables
 from .reads import Chat
 from .tables import HOLDS
 
+A_DELETE = "delete"  # The holder of a chat that is about to be removed.
 _HOLDS_OF_TASKS: weakref.WeakKeyDictionary[object, list["Hold"]] = weakref.WeakKeyDictionary()
 
 
@@ -95,10 +96,10 @@ class Hold:
             raise
         self.is_held = self.renewed.is_active = bool(taken.rowcount)
 
-    async def seize(self) -> None:
+    async def seize_for_a_delete(self) -> None:
         """Take the chat at once. A turn that has it can store nothing more."""
-        engine = self.chat.engine
-        await execute(engine, connections.upsert(engine, HOLDS, self.chat.id_hash, **self._row))
+        engine, row = self.chat.engine, {**self._row, "holder": A_DELETE}
+        await execute(engine, connections.upsert(engine, HOLDS, self.chat.id_hash, **row))
 
     async def confirm(self, connection: AsyncConnection, lets_go: bool) -> bool:
         """Return whether this turn still has the hold, and lock that for the transaction."""

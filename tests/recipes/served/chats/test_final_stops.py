@@ -14,7 +14,7 @@ from shop import IMPATIENT, clerk, refunds
 from support import agent, posix_only, talked
 from workers import execute, until
 
-from recipes._database import hold_renewal
+from recipes._database import deletes, hold_renewal
 from recipes.database import db_delete, db_session
 from state_persistence import StateError
 
@@ -135,6 +135,18 @@ def test_a_frozen_worker_does_nothing_after_the_204(database, launch, server):
     assert two.post(f"{chat}/stop").status_code == 204
     one.process.send_signal(signal.SIGCONT)
     assert turn.result().status_code == 409 and refunds() == two.said(chat) == []
+
+
+async def test_a_turn_that_ends_within_a_delete_is_a_404(engines, monkeypatch):
+    async def after_the_turn(*arguments, transact=deletes.transact):
+        await asyncio.wait([turn])
+        return await transact(*arguments)
+
+    monkeypatch.setattr(deletes, "transact", after_the_turn)
+    async with serving((desk := Desk()).team, engines[0]) as client:
+        turn = await started(say(client, chat := await new(client), "look:slow"), desk.entered)
+        assert await db_delete(engines[1], chat.split("/")[-1])
+        assert (await turn).status_code == 404
 
 
 @pytest.mark.parametrize("by_route", [True, False])
