@@ -155,6 +155,10 @@ class Tab:
         address = self.page.url
         self.button(title).click()
         expect(self.page).not_to_have_url(address)
+        # The address changes first. Then the new chat is drawn, and only then the old one goes.
+        chat = self.page.url.partition("chat=")[2]
+        expect(self.page.locator(f".st-key-input-{chat}")).to_be_visible()
+        expect(self.input).to_have_count(1)
         expect(self.page.locator("[data-stale=true]")).to_have_count(0)
 
     def edit(self, text):
