@@ -73,10 +73,10 @@ class RecentTurns(ChatCompletionContext):
         first = self._first_that_fits(starts)
         shown = self._window(first, starts)
         if self.summarizer:
-            await self._fold(self.summarizer, [*(s for s in starts if s < first), first])
-            if self._summary:
+            summary = await self._fold(self.summarizer, [*(s for s in starts if s < first), first])
+            if summary:
                 # Not a system message: it holds users' words, which must not become instructions.
-                shown.insert(0, UserMessage(content=self._summary.as_text(), source="summary"))
+                shown.insert(0, UserMessage(content=summary.as_text(), source="summary"))
         return shown
 
     def _first_that_fits(self, starts: list[int]) -> int:
@@ -102,22 +102,28 @@ class RecentTurns(ChatCompletionContext):
         # The agent went on with no new input, and some models reject a request that opens so.
         return [messages[index] for index in _inputs(messages, 0, first)[-1:]] + shown
 
-    async def _fold(self, summarizer: ChatCompletionClient, starts: list[int]) -> None:
-        """Bring the summary up to the last of these turn starts, some turns at a time."""
+    async def _fold(self, summarizer: ChatCompletionClient, starts: list[int]) -> _Summary | None:
+        """Bring the summary up to the last of these turn starts, and return the one to show.
+
+        One that was cut off is never kept, so the next request reads its turns again.
+        """
         covered = self._summary.covers if self._summary else 0
         ends = [start for start in starts if start > covered]
         for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
             end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
             summary, messages = self._summary, messages_of(self)[covered:end]
+            is_whole = True
             for piece in _pieces(messages, self._max_characters or sys.maxsize):
                 text, is_cut_off = await _summarize(summarizer, summary, piece)
                 if is_cut_off and self._summary:
-                    return  # It could lack the facts of the earlier one. The next turn tries again.
-                if is_cut_off:
-                    cut_off = "The summary was cut off, so it may lack facts."
-                    warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
-                summary = _Summary(text=text, covers=end)
+                    return self._summary  # The new one could lack its facts.
+                summary, is_whole = _Summary(text=text, covers=end), is_whole and not is_cut_off
+            if not is_whole:
+                cut_off = "The summary was cut off, so it may lack facts."
+                warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
+                return summary
             self._summary, covered = summary, end
+        return self._summary
 
     async def clear(self) -> None:
         await super().clear()

@@ -265,6 +265,19 @@ async def test_a_summary_that_was_cut_off_is_a_warning():
         await window(said(*["A", "a"] * 10), summarizer=ReplayChatCompletionClient([cut_off]))
 
 
+async def test_a_first_summary_that_was_cut_off_is_shown_once_and_loses_no_turn():
+    cut_off = result("The user").model_copy(update={"finish_reason": "length"})
+    summarizer = ReplayChatCompletionClient([cut_off, "Whole."])
+    context = RecentTurns(1, summarizer)
+    for message in said("I like teal.", "Yes.", "Next."):
+        await context.add_message(message)
+    with pytest.warns(UserWarning, match="summary was cut off"):
+        assert (await context.get_messages())[0].content.endswith("The user")
+    assert (await context.save_state())["summary"] is None
+    assert (await context.get_messages())[0].content.endswith("Whole.")
+    assert "I like teal." in summarizer.create_calls[-1]["messages"][1].content
+
+
 async def test_a_summary_that_was_cut_off_does_not_replace_a_whole_one():
     cut_off = result("The user").model_copy(update={"finish_reason": "length"})
     summarizer = ReplayChatCompletionClient(["Whole.", cut_off, "Newer."])
