@@ -29,7 +29,7 @@ from ._chats.view import View
 from ._database.connections import OUTAGES
 from ._database.reads import Chat
 from ._database.writes import create
-from .chats import Chats, Event, Events
+from .chats import Chats, Event, Events, read_events
 
 _MAX_BODY_BYTES = 2**20
 _RANDOM_ID = re.compile(r"[A-Za-z0-9_-]{43}")  # As secrets.token_urlsafe(32) makes one.
@@ -68,7 +68,8 @@ class WebChats(Chats):
         else:
             events = self._start(chat, request)
         if _EVENT_STREAM not in accept.lower():
-            return await _as_one_answer(events)
+            [done] = [event async for event in read_events(events) if event.name == "done"]
+            return AnyTextResponse(done.data)
         if isinstance(first := await events.get(), ChatError):
             raise first
         lines = _lines(first, events)
@@ -306,14 +307,6 @@ class AnyTextResponse(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         return to_json(content, fast=True)
-
-
-async def _as_one_answer(events: Events) -> Response:
-    while True:
-        if isinstance(event := await events.get(), ChatError):
-            raise event
-        if event.name == "done":
-            return AnyTextResponse(event.data)
 
 
 async def _lines(event: Event, events: Events) -> AsyncIterator[str]:

@@ -97,7 +97,7 @@ class Chats:
         with _as_bad_requests():
             request = Request.of_a_message(key, content, images, replaces, version)
         chat = await self._chat(id, user)
-        async for event in _read(self._start(chat, request, creates=replaces is None)):
+        async for event in read_events(self._start(chat, request, creates=replaces is None)):
             yield event
 
     async def decide(
@@ -115,12 +115,12 @@ class Chats:
         with _as_bad_requests():
             listed = [_decision(*each) for each in dict(decisions).items()]
             request = Request.of_decisions(key, listed)
-        async for event in _read(self._start(await self._chat(id, user), request)):
+        async for event in read_events(self._start(await self._chat(id, user), request)):
             yield event
 
     async def retry(self, id: str, turn: str, *, user: str | None = None) -> AsyncIterator[Event]:
         """Take one of the view's turns again, and yield its events. No guarded tool runs twice."""
-        async for event in _read(await self._start_a_retry(await self._chat(id, user), turn)):
+        async for event in read_events(await self._start_a_retry(await self._chat(id, user), turn)):
             yield event
 
     async def dismiss(self, id: str, turn: str, *, user: str | None = None) -> None:
@@ -210,7 +210,7 @@ class Chats:
                 events: Events = asyncio.Queue()
                 events.put_nowait(Event("done", answer))
                 return events
-        if not (row.is_live or row.turn_is_running) and (refusal := why_no_retry(row)):
+        if row.turn_has_ended and (refusal := why_no_retry(row)):
             raise refusal
         return self._start(chat, Request.of_a_stored_turn(row))
 
@@ -228,7 +228,8 @@ class Chats:
             return Chat(engine, id, user)
 
 
-async def _read(events: Events) -> AsyncIterator[Event]:
+async def read_events(events: Events) -> AsyncIterator[Event]:
+    """Yield a turn's events up to done, or raise its error."""
     name = ""
     while name != "done":
         if isinstance(event := await events.get(), ChatError):

@@ -17,7 +17,7 @@ from autogen_core.models import CreateResult, FunctionExecutionResult
 
 from ..tool_state import tool_schemas_of
 from .agents import clients_within, handoff_schemas_of, is_anthropics, remind_of_tools
-from .runs import Handler, forget_the_run, intercepting
+from .runs import Handler, forget_the_run, intercepting, replacing
 from .teams import containers_of, manager_of
 
 _tool_loop = vars(AssistantAgent)["_process_model_result"].__func__
@@ -123,15 +123,14 @@ async def pausable(
     begins with those from before the pause, and it grows as the run goes on.
     """
     containers, manager = await containers_of(team), await manager_of(team)
+    methods = {"_apply_termination_condition": _counting_across_pauses(manager, batches)}
     if first_speaker:
-        _select_first(manager, first_speaker)
-    _count_across_pauses(manager, batches)
+        methods["select_speaker"] = _selecting_once(manager, first_speaker)
+    end_at_a_pause = partial(_end_the_run_at_a_pause, manager)
     try:
-        with intercepting(containers, partial(_end_the_run_at_a_pause, manager)):
+        with replacing(manager, **methods), intercepting(containers, end_at_a_pause):
             yield
     finally:
-        del manager._apply_termination_condition
-        vars(manager).pop("select_speaker", None)
         await forget_the_run(team)
 
 
@@ -146,15 +145,15 @@ async def _end_the_run_at_a_pause(
         await manager._signal_termination(StopMessage(content=str(pause), source=manager._name))
 
 
-def _select_first(manager: Any, name: str) -> None:
+def _selecting_once(manager: Any, name: str) -> Callable[..., Any]:
     async def select_speaker(thread: object) -> list[str]:
         del manager.select_speaker
         return [name]
 
-    manager.select_speaker = select_speaker
+    return select_speaker
 
 
-def _count_across_pauses(manager: Any, batches: list[int]) -> None:
+def _counting_across_pauses(manager: Any, batches: list[int]) -> Callable[..., Any]:
     """Give the condition the earlier messages once more, since it starts again at each run."""
     apply, thread = manager._apply_termination_condition, manager._message_thread
     earlier, start = [], len(thread) - sum(batches)
@@ -169,7 +168,7 @@ def _count_across_pauses(manager: Any, batches: list[int]) -> None:
         batches.append(len(delta))
         return await apply(delta, increment_turn_count)
 
-    manager._apply_termination_condition = apply_termination_condition
+    return apply_termination_condition
 
 
 @contextmanager

@@ -64,13 +64,18 @@ async def until_cancelled(
 async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
     """Await the work. A cancel is raised only after the work has ended."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
+    never_log_error_of(task)
     try:
         return await asyncio.shield(task)
     finally:
         while not task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
+
+
+def never_log_error_of(task: asyncio.Task[Any]) -> None:
+    """Mark the task's error as seen. asyncio logs one that nobody has awaited."""
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
 class _Token(CancellationToken):

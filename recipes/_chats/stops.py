@@ -34,9 +34,7 @@ async def stop_turn(builder: Builder, chat: Chat) -> None:
     ours = {row.holder, *(turn.turn_holder for turn in turns)} - {None}
     for holder in ours:
         await wait_for_holder(chat, str(holder))
-    is_an_edit = any(
-        each.key_status is None and each.request["replaces"] is not None for each in turns
-    )
+    is_an_edit = any(each.edit_position is not None for each in turns)
     if row.saved_by and not is_an_edit:  # One that has saved nothing leaves the chat as it was.
         ours.add(row.saved_by)
     if (await row_or_404(chat)).saved_by in ours:

@@ -77,10 +77,9 @@ def is_shown(row: ChatRow) -> bool:
 
 def why_no_retry(row: ChatRow) -> ChatError | None:
     """Return why this stored turn, which has ended, cannot be taken again now."""
-    request = Request.of_a_stored_turn(row)
-    if row.key_status is None and request.replaces is not None:
+    if row.edit_position is not None:
         was_refused = row.turn_status == "failed" and row.error and row.error["status"] < 500
-        is_stale = was_refused or request.version != row.revision
+        is_stale = was_refused or row.request["version"] != row.revision
         return ChatError(409, "This edit no longer fits the chat.") if is_stale else None
     if row.key_status is None and row.is_running:  # A call that runs looks like one that waits.
         return None
@@ -92,14 +91,14 @@ def why_no_retry(row: ChatRow) -> ChatError | None:
 def _turn(row: ChatRow, count: int) -> Turn:
     status: Any = "interrupted" if row.turn_status == "live" else row.turn_status
     position = count if row.position is None else min(row.position, count)
-    if is_live := row.turn_is_running or bool(row.is_live):
+    if not row.turn_has_ended:
         status, position = "running" if row.turn_is_running else "waiting", count
     request, messages = Request.of_a_stored_turn(row), row.words
-    replaces = request.replaces if row.key_status is None else None
+    replaces = row.edit_position
     if row.key_status is None:  # Nothing of it is in the chat's messages yet.
         messages = [public_message("user", request.message or "", request.images or ()), *messages]
     error = row.error["words"] if row.error and status == "failed" else None
-    can_retry = not is_live and why_no_retry(row) is None
+    can_retry = row.turn_has_ended and why_no_retry(row) is None
     shown, has_begun = list(map(_public_fields, messages)), bool(row.tool_has_begun)
     position, is_an_edit = (position, False) if replaces is None else (replaces, True)
     return Turn(str(row.turn_id), status, position, shown, error, has_begun, can_retry, is_an_edit)

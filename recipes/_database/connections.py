@@ -16,6 +16,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.util import greenlet_spawn
 
+from _state_persistence.autogen_internals.stopping import never_log_error_of
+
 OUTAGES = (
     sql.exc.OperationalError,
     sql.exc.InterfaceError,
@@ -274,7 +276,7 @@ async def within(seconds: float, work: Coroutine[Any, Any, _Result], cancels: in
 
 async def _abandon(task: asyncio.Task[Any], cancels: int) -> None:
     """Cancel the task, and wait only a moment for its end."""
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
+    never_log_error_of(task)
     for _ in range(cancels):
         task.cancel()
         await asyncio.wait([task], timeout=_TICK_SECONDS / 2)

@@ -44,9 +44,8 @@ async def _try_to_prepare(engine: AsyncEngine) -> bool:
     is_due = False
     try:
         if is_due := not await connections.limited(engine, _is_ready(engine)):
-            async with connections.transaction(
-                engine, _IDLE_SECONDS
-            ) as connection:  # With no time limit.
+            # With no time limit.
+            async with connections.transaction(engine, _IDLE_SECONDS) as connection:
                 await _lock_out_other_workers(connection)
                 await connection.run_sync(_migrate)
     except sql.exc.OperationalError as error:

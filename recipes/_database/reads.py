@@ -128,6 +128,15 @@ class ChatRow:
     def turn_is_running(self) -> bool:
         return bool(self.is_running) and self.holder == self.turn_holder
 
+    @property
+    def turn_has_ended(self) -> bool:
+        return not (self.turn_is_running or self.is_live)
+
+    @property
+    def edit_position(self) -> int | None:
+        """Return the position that its request replaces, if that is an edit with nothing saved."""
+        return self.request["replaces"] if self.key_status is None else None
+
 
 async def read_row(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow | None:
     """Return the chat's row, with what is stored of the request that has this id, or None."""
