@@ -220,11 +220,11 @@ async def _run_demo(model: ChatCompletionClient, color: str) -> int:
 if __name__ == "__main__":
     main()
 elif TYPE_CHECKING or find_spec("_state_persistence"):  # For `from state_persistence import ...`.
-    from _state_persistence.command_line import ask as ask
-    from _state_persistence.command_line import explain as explain
     from _state_persistence.command_line import run_program as run_program
     from _state_persistence.errors import StateError as StateError
+    from _state_persistence.explaining import explain as explain
     from _state_persistence.images import image_from_bytes as image_from_bytes
+    from _state_persistence.replies import ask as ask
     from _state_persistence.session import load as load
     from _state_persistence.session import save as save
     from _state_persistence.session import session as session

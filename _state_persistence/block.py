@@ -1,6 +1,5 @@
 """A block is one `async with` on a stored conversation: build, load, yield, save."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,10 +10,15 @@ from autogen_agentchat.teams import BaseGroupChat
 from autogen_core.memory import ListMemory
 from autogen_core.model_context import ChatCompletionContext
 
-from .autogen_internals import agents
-from .autogen_internals.agents import with_own_last_tools
+from .autogen_internals.classes import can_have_extras
+from .autogen_internals.contexts import holds_messages
+from .autogen_internals.model_clients import (
+    model_client_of,
+    using_model_client,
+    with_own_last_tools,
+)
 from .autogen_internals.teams import thread_of
-from .errors import RECIPES, StateError, printable, with_prefix
+from .errors import LOG, StateError, printable, with_prefix
 from .live_tree import Node
 from .memory import (
     copying_given_facts,
@@ -131,7 +135,7 @@ async def _check_is_new(tree: Node) -> None:
 
 async def _holds_data(owned: OwnedObject) -> bool:
     if isinstance(owned.value, ChatCompletionContext):
-        return agents.holds_messages(owned.value)
+        return holds_messages(owned.value)
     if isinstance(owned.value, ListMemory):
         return saved_memory_of(owned.value).has_own_facts()
     if isinstance(owned.value, BaseGroupChat):
@@ -156,9 +160,9 @@ async def _update_facts(tree: Node, memories: list[ListMemory], allow_changes: b
 
 async def _prepare_runs(tree: Node, stack: AsyncExitStack) -> None:
     for node in tree.with_all_saved():
-        model = agents.model_client_of(node.target) if agents.can_have_extras(node.target) else None
+        model = model_client_of(node.target) if can_have_extras(node.target) else None
         if (own := with_own_last_tools(model)) is not model:
-            stack.enter_context(agents.using_model_client(node.target, own))
+            stack.enter_context(using_model_client(node.target, own))
     if tree.children:
         await stack.enter_async_context(with_run_rules(tree))
 
@@ -178,4 +182,4 @@ async def _restore_or_load(tree: Node, data: bytes, allow_changes: bool, load: L
         changes = await load(tree.target, data)
         if changes and isinstance(changes, list):
             text = printable("; ".join(map(str, changes)))
-            logging.getLogger(RECIPES).warning("load= changed a chat of %s: %s", tree.name, text)
+            LOG.warning("load= changed a chat of %s: %s", tree.name, text)

@@ -1,5 +1,6 @@
-"""StateError, and the advice that several errors give."""
+"""StateError, the logger, and the advice that several errors give."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 
 RECIPES = "state_persistence_recipes"
+LOG = logging.getLogger(RECIPES)  # The only logger of the library and the recipes.
 BUILD_IT = "Make each agent, team, model context and memory inside build()."
 IF_STATELESS = "If it keeps nothing, let its save_state raise NotImplementedError."
 NESTED = (

@@ -11,7 +11,14 @@ from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
 from autogen_core.memory import ListMemory
 
 from .autogen_internals import agents, teams
-from .autogen_internals.agents import kinds
+from .autogen_internals.classes import kinds
+from .autogen_internals.memories import memories_of
+from .autogen_internals.workbenches import (
+    runner_of,
+    shown_name_of,
+    stateful_tools_of,
+    workbenches_of,
+)
 
 Target = ChatAgent | Team
 AnyTarget = TypeVar("AnyTarget", bound=Target)
@@ -110,7 +117,7 @@ class Node:
     def memories(self) -> dict[str, ListMemory]:
         """Return an agent's list memories by name. Those with one name go by their position."""
         found: dict[str, ListMemory] = {}
-        for place, memory in enumerate(agents.memories_of(self.target), 1):
+        for place, memory in enumerate(memories_of(self.target), 1):
             if isinstance(memory, ListMemory):
                 found[f"{memory.name} #{place}" if memory.name in found else memory.name] = memory
         return found
@@ -154,10 +161,10 @@ def tree_of(target: Target, tool: object = None) -> Node:
     if isinstance(target, MessageFilterAgent):
         return Node(target, [], [("wrapped_agent", tree_of(agents.wrapped_agent_of(target)))], tool)
     sub_agents = [
-        (f"agent {agents.shown_name_of(own, workbench)}", tree_of(runner, own))
-        for workbench in agents.workbenches_of(target)
-        for own in agents.stateful_tools_of(workbench)
-        if (runner := agents.runner_of(own)) is not None
+        (f"agent {shown_name_of(own, workbench)}", tree_of(runner, own))
+        for workbench in workbenches_of(target)
+        for own in stateful_tools_of(workbench)
+        if (runner := runner_of(own)) is not None
     ]
     return Node(target, [], sub_agents, tool)
 

@@ -22,7 +22,9 @@ from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient
 from pydantic import BaseModel
 
-from .autogen_internals import agents
+from .autogen_internals.classes import attributes_set_by, can_have_extras, inherits, is_the_users
+from .autogen_internals.contexts import model_context_of
+from .autogen_internals.memories import memories_of
 from .errors import StateError
 from .identity_dict import IdentityDict
 from .live_tree import Node
@@ -44,15 +46,15 @@ def users_objects_of(node: Node) -> Iterator[tuple[str, Any]]:
     owner = f"{node.name}'s"
     found = [] if node.is_team else [(node.name, node.target)]
     # A selector's context is not saved, as AutoGen adds the team's messages to it again.
-    context, memories = agents.model_context_of(node.target), agents.memories_of(node.target)
-    if context is not None and agents.can_have_extras(node.target):
+    context, memories = model_context_of(node.target), memories_of(node.target)
+    if context is not None and can_have_extras(node.target):
         found.append((f"{owner} model context", context))
     found += [(f"{owner} memory {type(each).__name__}", each) for each in memories]
     for name, value in found:
         classes = type(value).__mro__
         saver = next((kind for kind in classes if "save_state" in vars(kind)), None)
-        saves_itself = saver and agents.is_the_users(saver) and hasattr(value, "load_state")
-        if agents.is_the_users(type(value)) and not saves_itself:
+        saves_itself = saver and is_the_users(saver) and hasattr(value, "load_state")
+        if is_the_users(type(value)) and not saves_itself:
             yield name, value
 
 
@@ -108,10 +110,10 @@ def _may_remember(value: object) -> bool:
     if saves_full_state(value):
         return False
     if isinstance(value, ChatCompletionContext):
-        return not agents.inherits(value, ChatCompletionContext.add_message)
-    if agents.can_have_extras(value) or isinstance(value, UserProxyAgent):
+        return not inherits(value, ChatCompletionContext.add_message)
+    if can_have_extras(value) or isinstance(value, UserProxyAgent):
         return False
-    return isinstance(value, BaseChatAgent) and agents.inherits(value, BaseChatAgent.save_state)
+    return isinstance(value, BaseChatAgent) and inherits(value, BaseChatAgent.save_state)
 
 
 def _changed_attributes(value: object) -> list[str]:
@@ -155,10 +157,10 @@ def _own_attributes(value: object) -> list[str]:
     """
     names, skipped = list(getattr(value, "__dict__", ())), {*_SETTINGS, *_not_saved(value)}
     for kind in type(value).__mro__:
-        if agents.is_the_users(kind):
+        if is_the_users(kind):
             names += [name for name, default in vars(kind).items() if _is_variable(name, default)]
         else:
-            skipped |= agents.attributes_set_by(kind)
+            skipped |= attributes_set_by(kind)
     return [
         name
         for name in dict.fromkeys(names)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .autogen_internals.agents import can_have_extras, is_autogens, model_context_of
+from .autogen_internals.classes import can_have_extras, is_autogens
+from .autogen_internals.contexts import model_context_of
 from .errors import RECIPES, StateError
 from .live_tree import Node, Place
 from .memory import SavedMemory, unpack_memories

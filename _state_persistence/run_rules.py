@@ -11,7 +11,7 @@ from autogen_agentchat import base
 from autogen_agentchat.base import TerminationCondition
 from autogen_agentchat.conditions import ExternalTermination
 
-from .autogen_internals.agents import is_autogens
+from .autogen_internals.classes import is_autogens
 from .autogen_internals.runs import forget_the_run, has_broken_off, replacing, watching_runs
 from .autogen_internals.teams import conditions_within, set_termination, termination_of
 from .errors import StateError

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from autogen_agentchat.agents import BaseChatAgent
 
-from .autogen_internals.agents import inherits, is_autogens, is_the_users, model_context_of
+from .autogen_internals.classes import inherits, is_autogens, is_the_users
+from .autogen_internals.contexts import model_context_of
 from .errors import BUILD_IT, IF_STATELESS, StateError
 from .identity_dict import IdentityDict
 from .live_tree import ExtraState, Node, Place, Target

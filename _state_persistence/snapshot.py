@@ -11,7 +11,8 @@ from autogen_core.model_context import ChatCompletionContext
 
 from . import saved_tree
 from .autogen_internals import agents, teams
-from .autogen_internals.agents import can_have_extras, holds_messages, inherits, is_autogens
+from .autogen_internals.classes import can_have_extras, inherits, is_autogens
+from .autogen_internals.contexts import holds_messages
 from .autogen_internals.runs import answers_of, has_broken_off
 from .autogen_internals.teams import is_running, message_factory_of, thread_of
 from .errors import RECIPES, UPGRADE_IT, StateError, as_state_errors

@@ -17,7 +17,16 @@ from autogen_core.tools import BaseTool, BaseToolWithState, Workbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
 from .autogen_internals import agents
+from .autogen_internals.classes import SURFERS, WITH_A_CONTEXT, inherits, is_autogens, kinds
+from .autogen_internals.memories import (
+    clear_canvas,
+    memories_of,
+    revisions_of,
+    session_tag_of,
+    set_session_tag,
+)
 from .autogen_internals.teams import fired_groups_of
+from .autogen_internals.workbenches import shown_name_of, stateful_tools_of, workbenches_of
 from .errors import IF_STATELESS, StateError
 from .identity_dict import IdentityDict
 from .live_tree import ExtraState, Node, Place, Target, awaited
@@ -46,7 +55,7 @@ async def list_tools(node: Node) -> None:
     """Fill in the schemas of this one agent's handoffs and tools."""
     if isinstance(node.target, AssistantAgent):
         node.schemas = agents.handoff_schemas_of(node.target) + await tool_schemas_of(node.target)
-    elif "OpenAIAgent" in agents.kinds(node.target):
+    elif "OpenAIAgent" in kinds(node.target):
         node.schemas = node.target.tools
 
 
@@ -55,12 +64,12 @@ async def _extra_states_of(target: Any) -> list[tuple[str, ExtraState]]:
         return [*await _in_workbenches(target), *_in_memories(target)]
     if isinstance(target, GraphFlow):
         return [("activation_groups", _extra(target, _save_groups, _load_groups))]
-    if agents.kinds(target) & agents.WITH_A_CONTEXT:
+    if kinds(target) & WITH_A_CONTEXT:
         context = target.model_context
         return [("model_context", ExtraState(context, context.save_state, context.load_state))]
-    if agents.kinds(target) & agents.SURFERS:
+    if kinds(target) & SURFERS:
         found = [("chat_history", _extra(target, _save_history, _load_history))]
-        if "FileSurfer" in agents.kinds(target):
+        if "FileSurfer" in kinds(target):
             found.append(
                 (
                     "open_page",
@@ -124,7 +133,7 @@ def _by_label(found: list[tuple[str, ExtraState | Node]]) -> dict[str, ExtraStat
 
 async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
     """Return the schemas of the tools in all of the agent's workbenches, in their order."""
-    return [schema for each in agents.workbenches_of(agent) for schema in await schemas_of(each)]
+    return [schema for each in workbenches_of(agent) for schema in await schemas_of(each)]
 
 
 async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
@@ -142,10 +151,8 @@ async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
 async def stateful_tool_names(agent: AssistantAgent) -> set[str]:
     """Return the tools that have a state, such as an AgentTool, or whose workbench has one."""
     names: set[str] = set()
-    for workbench in agents.workbenches_of(agent):
-        names.update(
-            agents.shown_name_of(tool, workbench) for tool in agents.stateful_tools_of(workbench)
-        )
+    for workbench in workbenches_of(agent):
+        names.update(shown_name_of(tool, workbench) for tool in stateful_tools_of(workbench))
         if await _keeps_a_state(f"the workbench {type(workbench).__name__}", workbench.save_state):
             names.update(schema["name"] for schema in await schemas_of(workbench))
     return names
@@ -156,7 +163,7 @@ async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bo
 
     An empty state counts, since it can fill later. Raise StateError if the method fails.
     """
-    if agents.is_autogens(save):  # These return only a label, or the states of what is within.
+    if is_autogens(save):  # These return only a label, or the states of what is within.
         return False
     try:
         await save()
@@ -170,15 +177,15 @@ async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bo
 
 async def _in_workbenches(agent: AssistantAgent) -> list[tuple[str, ExtraState]]:
     found = []
-    for workbench in agents.workbenches_of(agent):
+    for workbench in workbenches_of(agent):
         kind = type(workbench).__name__
         if await _keeps_a_state(f"{agent.name}'s workbench {kind}", workbench.save_state):
             names = sorted(tool["name"] for tool in await schemas_of(workbench))
             extra = ExtraState(workbench, workbench.save_state, workbench.load_state)
             found.append((" ".join([kind, *names]), extra))
-        for tool in agents.stateful_tools_of(workbench):
-            name = agents.shown_name_of(tool, workbench)
-            is_typed = agents.inherits(tool, BaseToolWithState.save_state_json)
+        for tool in stateful_tools_of(workbench):
+            name = shown_name_of(tool, workbench)
+            is_typed = inherits(tool, BaseToolWithState.save_state_json)
             save = partial(_save_typed, tool) if is_typed else tool.save_state_json
             if is_typed or await _keeps_a_state(f"{agent.name}'s tool {name}", save):
                 found.append((f"tool {name}", ExtraState(tool, save, tool.load_state_json)))
@@ -200,12 +207,12 @@ async def _save_typed(tool: BaseTool[Any, Any]) -> State:
 
 
 def _in_memories(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
-    for memory in agents.memories_of(agent):
+    for memory in memories_of(agent):
         label = f"memory {type(memory).__name__}"
         if hasattr(memory, "save_state") and hasattr(memory, "load_state"):
             save, load = partial(awaited, memory.save_state), partial(awaited, memory.load_state)
             yield label, ExtraState(memory, save, load)
-        elif "RedisMemory" in agents.kinds(memory):
+        elif "RedisMemory" in kinds(memory):
             yield label, _session_tag(memory)
         if isinstance(memory, TextCanvasMemory) and isinstance(memory.canvas, TextCanvas):
             yield "canvas", _extra(memory.canvas, _save_canvas, _load_canvas)
@@ -216,22 +223,22 @@ def _session_tag(memory: Any) -> ExtraState:
     is_unused = not (was_in_a_block(memory) or memory.message_history.get_recent(top_k=1))
 
     async def save() -> State:
-        return {"session_tag": agents.session_tag_of(memory)}
+        return {"session_tag": session_tag_of(memory)}
 
     async def load(state: State) -> None:
         if is_unused and not was_in_a_block(memory):
-            agents.set_session_tag(memory, state["session_tag"])
+            set_session_tag(memory, state["session_tag"])
 
     return ExtraState(memory, save, load, may_be_shared=True)
 
 
 async def _save_canvas(canvas: TextCanvas) -> list[Any]:
     """Return the files as a list, because the model sees them in their order."""
-    return [[name, texts] for name, texts in agents.revisions_of(canvas).items()]
+    return [[name, texts] for name, texts in revisions_of(canvas).items()]
 
 
 async def _load_canvas(canvas: TextCanvas, files: list[Any]) -> None:
-    agents.clear_canvas(canvas)  # The canvas itself stays, since its tools hold it.
+    clear_canvas(canvas)  # The canvas itself stays, since its tools hold it.
     for name, texts in files:
         for text in texts:
             canvas.add_or_update_file(without_surrogates(name), without_surrogates(text))

@@ -26,7 +26,7 @@ from autogen_core.models import (
 )
 from pydantic import BaseModel, NonNegativeInt
 
-from _state_persistence.autogen_internals.agents import messages_of
+from _state_persistence.autogen_internals.contexts import messages_of
 from _state_persistence.repair import reject_lone_surrogates
 from state_persistence import StandIn, ask, restore, run_program, snapshot
 

@@ -22,7 +22,7 @@ from filelock import AsyncFileLock
 from pydantic_core import from_json
 
 from _state_persistence import files
-from _state_persistence.command_line import check_reply
+from _state_persistence.replies import check_reply
 from _state_persistence.saved_tree import to_json
 from state_persistence import build_agent, choose_model, run_program
 

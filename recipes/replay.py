@@ -17,12 +17,11 @@ from autogen_core.models import LLMMessage
 from pydantic import BaseModel
 
 from _state_persistence.autogen_internals import teams
-from _state_persistence.autogen_internals.agents import (
-    handoff_targets_of,
-    holds_messages,
-    inherits,
-    memories_of,
-    model_context_of,
+from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.classes import inherits
+from _state_persistence.autogen_internals.contexts import holds_messages, model_context_of
+from _state_persistence.autogen_internals.memories import memories_of
+from _state_persistence.autogen_internals.workbenches import (
     runner_of,
     stateful_tools_of,
     workbenches_of,

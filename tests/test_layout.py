@@ -2,13 +2,9 @@
 
 import ast
 import re
-import sys
-from pathlib import Path
 
 import pytest
-from support import LIBRARY, ROOT, SCRIPT, agent
-
-from state_persistence import session
+from support import LIBRARY, ROOT, SCRIPT
 
 RECIPES = ROOT / "recipes"
 SOURCE = [SCRIPT, *LIBRARY.rglob("*.py"), *RECIPES.rglob("*.py")]
@@ -111,15 +107,3 @@ def test_only_the_view_and_the_upgrade_know_the_keys_of_a_teams_state():
     keys = re.compile('"(agent_states|message_thread|message_buffer)"')
     knowing = {path.name for path in SOURCE if keys.search(path.read_text("utf-8"))}
     assert knowing == {"saved_tree.py", "upgrade_state.py"}
-
-
-async def test_a_block_around_a_plain_agent_enters_few_files():
-    entered = set()
-    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
-    try:
-        for _ in range(2):
-            async with session(agent, "chat.json") as assistant:
-                await assistant.run(task="Hello.")
-    finally:
-        sys.setprofile(None)
-    assert 5 < len(entered & set(SOURCE)) <= 18

@@ -16,7 +16,8 @@ from autogen_core import CancellationToken, FunctionCall, MessageContext
 from autogen_core.models import CreateResult, FunctionExecutionResult
 
 from ..tool_state import tool_schemas_of
-from .agents import clients_within, handoff_schemas_of, is_anthropics, remind_of_tools
+from .agents import handoff_schemas_of
+from .model_clients import clients_within, is_anthropics, remind_of_tools
 from .runs import Handler, forget_the_run, intercepting, replacing
 from .teams import containers_of, manager_of
 

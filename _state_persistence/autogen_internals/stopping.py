@@ -18,7 +18,7 @@ from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrato
 from autogen_core import CancellationToken, MessageContext, SingleThreadedAgentRuntime
 
 from ..live_tree import Node
-from .agents import AUTOGENS_PACKAGES
+from .classes import AUTOGENS_PACKAGES
 from .runs import Handler, forget_the_run, intercepting
 from .teams import containers_of, manager_of
 

@@ -13,7 +13,7 @@ from autogen_agentchat.teams import BaseGroupChat, GraphFlow, SelectorGroupChat
 from autogen_core import AgentId, SingleThreadedAgentRuntime
 from autogen_core.model_context import ChatCompletionContext
 
-from .agents import reset_context
+from .contexts import reset_context
 
 # ---- How it was built ----
 

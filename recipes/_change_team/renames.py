@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from _state_persistence import saved_tree
-from _state_persistence.autogen_internals.agents import can_have_extras
+from _state_persistence.autogen_internals.classes import can_have_extras
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node, Place
 from _state_persistence.restore_plan import Pair, holds_data

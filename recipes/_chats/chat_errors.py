@@ -84,6 +84,15 @@ def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatE
     return logged(ChatError(500, OUR_FAULT, detail), "The turn", error)
 
 
+def failure_of_a_run(error: Exception, is_partly_stored: bool) -> ChatError:
+    """Return what a client is told when the agent's or the team's run has raised."""
+    stored = "Nothing was stored in the chat."
+    if is_partly_stored:
+        stored = "The turn is stored as unfinished. To go on, retry it."
+    failure = ChatError(502, "The answer failed.", f"The model call failed. {stored}")
+    return logged(failure, "The model call", error)
+
+
 def logged(chat_error: ChatError, what: str, cause: BaseException) -> ChatError:
     """Log that `what` has failed, and return the error with its cause and that line of the log."""
     chat_error.__cause__ = cause

@@ -10,11 +10,9 @@ from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import SocietyOfMindAgent, UserProxyAgent
 from autogen_core import Image
 
-from _state_persistence.autogen_internals.agents import (
-    handoff_targets_of,
-    initial_messages_of,
-    is_autogens,
-)
+from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.classes import is_autogens
+from _state_persistence.autogen_internals.contexts import initial_messages_of
 from _state_persistence.autogen_internals.teams import message_factory_of, speaking_name_of
 from _state_persistence.images import KeptImage, keeping_images
 from _state_persistence.live_tree import Node

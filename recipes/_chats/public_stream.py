@@ -27,12 +27,9 @@ from autogen_agentchat.teams import MagenticOneGroupChat
 from autogen_core import Image
 from autogen_core.models import AssistantMessage, FunctionExecutionResult
 
-from _state_persistence.autogen_internals.agents import (
-    handoff_texts_of,
-    kinds,
-    model_client_of,
-    using_model_client,
-)
+from _state_persistence.autogen_internals.agents import handoff_texts_of
+from _state_persistence.autogen_internals.classes import kinds
+from _state_persistence.autogen_internals.model_clients import model_client_of, using_model_client
 from _state_persistence.autogen_internals.runs import on_final_answer, put_into
 from _state_persistence.autogen_internals.teams import containers_of, manager_of
 from _state_persistence.live_tree import Node

@@ -6,7 +6,12 @@ from typing import Any
 
 from autogen_core.models import CreateResult
 
-from _state_persistence.autogen_internals import agents
+from _state_persistence.autogen_internals.model_clients import (
+    clients_within,
+    is_anthropics,
+    thinking_of,
+    with_raw_replies,
+)
 
 from .redaction import overlap
 
@@ -95,9 +100,7 @@ def thoughts_are_words(model: object) -> bool:
     Anthropic's client does not mark thinking, and Claude can think without being asked to.
     """
     return all(
-        agents.thinking_of(each) == "disabled"
-        for each in agents.clients_within(model)
-        if agents.is_anthropics(each)
+        thinking_of(each) == "disabled" for each in clients_within(model) if is_anthropics(each)
     )
 
 
@@ -109,11 +112,11 @@ class WatchedModel:
         self.is_cut_off = False
         self.has_replied = False
         # With raw replies, we can tell the thinking that nobody asked for from the text.
-        self._reads_raw = agents.is_anthropics(client) and agents.thinking_of(client) in (
+        self._reads_raw = is_anthropics(client) and thinking_of(client) in (
             None,
             "disabled",
         )
-        self.client = agents.with_raw_replies(client, self._read_raw) if self._reads_raw else client
+        self.client = with_raw_replies(client, self._read_raw) if self._reads_raw else client
         self.shows_words = self._reads_raw or thoughts_are_words(client)
         self._forget_the_raw_reply()
 

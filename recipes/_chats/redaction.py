@@ -8,8 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from _state_persistence.autogen_internals import agents
-from _state_persistence.command_line import explain
+from _state_persistence.autogen_internals.contexts import model_context_of
+from _state_persistence.autogen_internals.model_clients import (
+    api_key_of,
+    clients_within,
+    model_client_of,
+)
+from _state_persistence.autogen_internals.workbenches import workbenches_of
+from _state_persistence.explaining import explain
 from _state_persistence.live_tree import Node
 
 _KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the request that is running.
@@ -105,11 +111,11 @@ def _environments_keys() -> list[str]:
 
 def _keys_of(agent: Any) -> Iterator[object]:
     """Yield what build() may have given as a key to the agent's models and MCP servers."""
-    summarizer = getattr(agents.model_context_of(agent), "summarizer", None)
-    for model in (agents.model_client_of(agent), summarizer):
-        for client in agents.clients_within(model):
-            yield agents.api_key_of(client)
-    for workbench in agents.workbenches_of(agent):
+    summarizer = getattr(model_context_of(agent), "summarizer", None)
+    for model in (model_client_of(agent), summarizer):
+        for client in clients_within(model):
+            yield api_key_of(client)
+    for workbench in workbenches_of(agent):
         server = getattr(workbench, "server_params", None)
         settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
         for name, value in settings.items():

@@ -17,10 +17,10 @@ from autogen_core.models import FunctionExecutionResult, UserMessage
 
 from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.autogen_internals.teams import thread_of
-from _state_persistence.command_line import check_reply
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates, without_surrogates
+from _state_persistence.replies import check_reply
 from _state_persistence.saved_tree import Json
 from _state_persistence.snapshot import snapshot
 from _state_persistence.validation import check_can_go_back
@@ -31,7 +31,7 @@ from .._approvals.unfinished_turn import pending_if_unfinished, unfinished_agent
 from .._database.reads import ChatRow
 from .._database.writes import BEGINS_A_TURN, ChatStore, SaveDetails, Writer
 from .builder import Builder
-from .chat_errors import ChatError, as_chat_error, as_chat_errors, logged
+from .chat_errors import ChatError, as_chat_error, as_chat_errors, failure_of_a_run
 from .edits import check_edit, starting_state
 from .public_state import NO_CAPTION, messages_in_the_state
 from .public_stream import Emit, PublicMessageFilter, public_message, without_images
@@ -123,11 +123,7 @@ class ServedRun:
         except StateError:  # Of a save or a check, and not of the model.
             raise
         except Exception as error:
-            stored = "Nothing was stored in the chat."
-            if self.has_saved:
-                stored = "The turn is stored as unfinished. To go on, retry it."
-            failure = ChatError(502, "The answer failed.", f"The model call failed. {stored}")
-            raise logged(failure, "The model call", error) from error
+            raise failure_of_a_run(error, self.has_saved) from error
 
     def _show(self, name: str, data: Json) -> None:
         source = data["source"]

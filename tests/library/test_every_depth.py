@@ -14,7 +14,7 @@ from pictures import FILES, pillow_at_work, showing
 from stateful import AUTOGEN, FULL_KINDS, with_a_memory
 from support import FakeModel, Notebook, agent, arguments_for, result, scripted, team
 
-from _state_persistence.autogen_internals.agents import model_context_of
+from _state_persistence.autogen_internals.contexts import model_context_of
 from _state_persistence.live_tree import tree_of
 from recipes import approvals, full_state
 from recipes.change_team import carry_over
