@@ -45,7 +45,8 @@ async def stoppable(
         try:
             await _EndOf(main, on_cancel=run.cancel)
             return main.result()
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
+            run.add_cause_to(error)
             run.cancel()
             await uninterrupted(run.finish(teams))
             raise
@@ -155,6 +156,7 @@ class _RunTasks:
         # For each task, the task and the module that started it.
         self.starters: dict[asyncio.Task[Any], tuple[asyncio.Task[Any] | None, str]] = {}
         self.cancelled: set[asyncio.Task[Any]] = set()
+        self.errors: list[Exception] = []  # Of the teams' participants and managers.
 
     def start(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         context = copy_context()
@@ -167,6 +169,7 @@ class _RunTasks:
         self.is_open = False
         self.starters.clear()
         self.cancelled.clear()
+        self.errors.clear()
         del self.main
 
     async def deliver(
@@ -183,7 +186,18 @@ class _RunTasks:
         )
         if starts_work and ctx.cancellation_token.is_cancelled():
             return None
-        return await handle(message, ctx)
+        try:
+            return await handle(message, ctx)
+        except Exception as error:
+            self.add_cause_to(error)  # The participant may be a team.
+            self.errors.append(error)
+            raise
+
+    def add_cause_to(self, error: BaseException) -> None:
+        """Set the cause of a team's RuntimeError, which has only the text of the real error."""
+        for cause in self.errors:
+            if str(error).startswith(f"{type(cause).__name__}: {cause}\nTraceback:"):
+                error.__cause__ = cause
 
     def cancel(self) -> None:
         if self.token.is_cancelled():

@@ -10,6 +10,7 @@ from .._approvals.guarded_run import ChangedToolError, RemovedHandoffError
 from .._database.connections import OUTAGES
 from .._database.reads import Chat, ChatRow, read_row, read_turns
 from .._database.writes import OvertakenError
+from .model_failures import kind_of_model_failure
 from .redaction import error_without_keys, log_failure
 
 CANNOT_GO_ON = "This answer cannot go on. Stop it to free the chat."
@@ -89,7 +90,12 @@ def failure_of_a_run(error: Exception, is_partly_stored: bool) -> ChatError:
     stored = "Nothing was stored in the chat."
     if is_partly_stored:
         stored = "The turn is stored as unfinished. To go on, retry it."
-    failure = ChatError(502, "The answer failed.", f"The model call failed. {stored}")
+    kind = kind_of_model_failure(error)
+    if kind is None:
+        failure = ChatError(502, "The answer failed.", f"The run failed. {stored}")
+        return logged(failure, "The run", error)
+    detail = f"The model call failed. {kind} {stored}"
+    failure = ChatError(502, f"The answer failed. {kind}", detail)
     return logged(failure, "The model call", error)
 
 

@@ -129,7 +129,7 @@ async def test_a_failed_turn_keeps_its_words_and_its_place_and_no_model_reads_th
     [shown] = (await two.view("c")).turns
     assert (shown.status, shown.position, shown.can_retry) == ("failed", 0, True)
     assert lines(shown.messages) == ["user: Lost?", "a: First"] and slow.requests[-1] == ["Later."]
-    assert shown.error == str(error) == "The answer failed."
+    assert shown.error == str(error) == "The answer failed. The model gave no answer."
 
     assert await turn_of(two.retry("c", shown.id)) == {"reply": "First words."}
     assert (await viewed(one))[::2] == ["user: Later.", "user: Lost?"]
