@@ -26,7 +26,7 @@ from ._chats.public_stream import without_images
 from ._chats.requests import MAX_DECISIONS, Decision, Request
 from ._chats.turn import ACCEPTED
 from ._chats.view import View
-from ._database.connections import OUTAGES
+from ._database.outages import OUTAGES
 from ._database.reads import Chat
 from ._database.writes import create
 from .chats import Chats, Event, Events, read_events

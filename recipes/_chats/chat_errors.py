@@ -7,7 +7,7 @@ from typing import Any
 from _state_persistence.errors import StateError, printable
 
 from .._approvals.guarded_run import ChangedToolError, RemovedHandoffError
-from .._database.connections import OUTAGES
+from .._database.outages import OUTAGES
 from .._database.reads import Chat, ChatRow, read_row, read_turns
 from .._database.writes import OvertakenError
 from .model_failures import kind_of_model_failure

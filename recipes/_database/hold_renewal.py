@@ -16,7 +16,10 @@ import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from . import connections
-from .connections import NOW, NoAnswerError, execute, is_locked, state_of, within
+from .connections import execute
+from .dialects import NOW
+from .engine_state import state_of
+from .outages import NoAnswerError, is_locked, within
 from .tables import HOLDS, TURNS
 
 HOLD_SECONDS = 10.0

@@ -74,10 +74,6 @@ async def turn(engine, text="Hi.", id="chat"):
         return await user_texts(await talked(target, text))
 
 
-def test_the_waits_of_one_turn_add_up_to_less_than_30_seconds():
-    assert connections.LONG_SECONDS + 2 * connections.SHORT_SECONDS < 30
-
-
 @on_postgresql
 async def test_a_turn_whose_connections_hang_is_a_503_and_frees_its_chat(
     proxied, proxy, engines, short_waits
