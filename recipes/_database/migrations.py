@@ -12,7 +12,10 @@ from sqlalchemy.schema import CreateColumn, CreateTable, DropTable
 from _state_persistence.errors import StateError
 
 from . import connections, tables
-from .connections import NOW, is_postgresql, state_of
+from .dialects import NOW, is_postgresql
+from .engine_state import state_of
+from .engines import new_engine
+from .outages import is_locked
 from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, TABLES, TURNS, stored_columns
 
 POOL_SIZE = 15
@@ -21,7 +24,7 @@ _IDLE_SECONDS = 60
 
 async def open_engine(url: str, pool_size: int = POOL_SIZE) -> AsyncEngine:
     """Return an engine for the URL, with its tables ready."""
-    engine = connections.new_engine(url, pool_size)
+    engine = new_engine(url, pool_size)
     try:
         await prepare_tables(engine)
     except BaseException:
@@ -49,7 +52,7 @@ async def _try_to_prepare(engine: AsyncEngine) -> bool:
                 await _lock_out_other_workers(connection)
                 await connection.run_sync(_migrate)
     except sql.exc.OperationalError as error:
-        if connections.is_locked(engine, error) and (is_due or _is_being_written(engine)):
+        if is_locked(engine, error) and (is_due or _is_being_written(engine)):
             return False
         raise
     return True

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sql
 
-from .connections import NOW
+from .dialects import NOW
 
 TABLES = sql.MetaData()
 # An open key's turn is stored as unfinished, and may go on. A closed key's turn was stopped or
