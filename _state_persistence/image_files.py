@@ -1,15 +1,14 @@
-"""Check an image's file, turn it upright, and take out what is private."""
+"""Check an image's file, read its pixels, and write it anew as a plain picture."""
 
-import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
 import PIL.Image
-import PIL.ImageOps
-import PIL.ImageSequence
+import PIL.JpegImagePlugin
+from PIL.Image import Transpose
 
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -19,9 +18,16 @@ _SIGNATURES = {
 }
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _MAX_PIXELS = 80_000_000  # Just below the size at which Pillow suspects an attack.
-_ORIENTATION = 0x0112
-_PRIVATE_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # Of a PNG.
-_NEEDED_SEGMENTS = (b"JFIF", b"ICC_PROFILE", b"Adobe")  # Of a JPEG. They say how its colors read.
+_ORIENTATION_TAG = 0x0112
+_TRANSPOSE_BY_ORIENTATION = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 
 
 def mime_type_of_file(data: bytes) -> str | None:
@@ -32,18 +38,85 @@ def check_image(data: bytes) -> None:
     """Refuse a file that a provider would reject, with as little decoding as its format allows."""
     if mime_type_of_file(data) is None:
         raise ValueError("the data is no PNG, JPEG, GIF or WebP image")
-    with as_image_errors():
+    with _as_image_errors():
         file = _open(data)
-        _check_pixels(file.width * file.height)
+        if file.width * file.height > _MAX_PIXELS:
+            raise PIL.Image.DecompressionBombError
         if file.format == "PNG":
-            file.verify()  # It has checksums.
+            file.verify()  # A PNG has checksums.
         else:
             file.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
             file.load()
 
 
+def pixels_of(data: bytes) -> PIL.Image.Image:
+    """Return the pixels as a viewer shows them: upright, and with their transparency."""
+    picture = _upright(_open(data))
+    return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+
+
+def plain_picture(data: bytes, max_side: int | None = None) -> bytes:
+    """Decode the file's first frame, turn it upright, scale it to fit, and write it anew.
+
+    Only the format, the pixels, the transparency and the color profile carry over.
+    """
+    check_image(data)
+    with _as_image_errors():
+        file = _open(data)
+        options = _save_options(file, data)
+        picture = _upright(_scaled_to_fit(file, max_side))
+        # Pillow would write some of the other entries, such as a comment.
+        picture.info = {key: value for key, value in picture.info.items() if key == "transparency"}
+        result = BytesIO()
+        picture.save(result, **options)
+        return result.getvalue()
+
+
+def _save_options(file: PIL.Image.Image, data: bytes) -> dict[str, Any]:
+    """Return the arguments of save() that keep the file's format, color profile and quality."""
+    options = {"format": file.format, "icc_profile": file.info.get("icc_profile")}
+    if isinstance(file, PIL.JpegImagePlugin.JpegImageFile):
+        options["format"] = "JPEG"  # Pillow calls a JPEG with further pictures an MPO.
+        options["qtables"] = list(file.quantization.values())
+        options["subsampling"] = PIL.JpegImagePlugin.get_sampling(file)
+    elif file.format == "WEBP":
+        options["lossless"] = b"VP8L" in data  # The name of the chunk with lossless pixels.
+        options["exact"] = True  # This keeps the color of a transparent pixel.
+        options["quality"] = 90
+    return options
+
+
+def _scaled_to_fit(picture: PIL.Image.Image, max_side: int | None) -> PIL.Image.Image:
+    if max_side is None or max(picture.size) <= max_side:
+        return picture
+    scale = max_side / max(picture.size)
+    size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
+    picture.draft(
+        None, size
+    )  # A JPEG is then decoded at a fraction of its size, if that is enough.
+    # Pillow blends neither the colors of a palette, nor one color that stands for transparency.
+    if picture.mode in ("1", "P") or "transparency" in picture.info:
+        colors = "RGB" if picture.mode in ("P", "RGB") else "L"
+        alpha = "A" if picture.has_transparency_data else ""
+        picture = picture.convert(colors + alpha)
+    return picture.resize(size)
+
+
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Turn the picture as its EXIF says. EXIF that cannot be read counts as none.
+
+    Pillow's exif_transpose() also writes the EXIF again, and fails on a value of the wrong type.
+    """
+    picture.load()  # Or getexif() would load a PNG, and damaged pixels would pass as bad EXIF.
+    try:
+        transpose = _TRANSPOSE_BY_ORIENTATION[picture.getexif()[_ORIENTATION_TAG]]
+    except Exception:
+        return picture
+    return picture.transpose(transpose)
+
+
 @contextmanager
-def as_image_errors() -> Iterator[None]:
+def _as_image_errors() -> Iterator[None]:
     try:
         yield
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
@@ -52,75 +125,19 @@ def as_image_errors() -> Iterator[None]:
         raise ValueError("the image is damaged or cut short") from error
 
 
-def _check_pixels(count: int) -> None:
-    if count > _MAX_PIXELS:
-        raise PIL.Image.DecompressionBombError
-
-
-def pixels_of(data: bytes) -> PIL.Image.Image:
-    """Return the pixels as a viewer shows them, so that an edit loses no more than the file."""
-    file = _open(data)
-    PIL.ImageOps.exif_transpose(file, in_place=True)
-    return file.convert("RGBA" if file.has_transparency_data else "RGB")
-
-
-def without_metadata(data: bytes, max_jpeg_pixels: float) -> bytes:
-    """Return a checked file upright, and with no EXIF, XMP or text. Scale a larger JPEG down."""
-    file: Any = _open(data)
-    is_jpeg, is_turned = file.format in ("JPEG", "MPO"), file.getexif().get(_ORIENTATION, 1) > 1
-    if is_jpeg and file.width * file.height > max_jpeg_pixels:
-        scale = math.sqrt(max_jpeg_pixels / (file.width * file.height))
-        file.thumbnail((max(1, file.width * scale), max(1, file.height * scale)))
-    elif file.format == "PNG" and not is_turned:
-        return _without_chunks(data, _PRIVATE_CHUNKS)
-    elif not (is_turned or _has_metadata(file, data)):
-        return data
-
-    options = {name: file.info[name] for name in ("icc_profile", "loop") if name in file.info}
-    if is_jpeg:  # The further pictures of an MPO are previews, so they go too.
-        frames, options["qtables"] = [_upright(file)], file.quantization
-    else:
-        frames = _frames_of(file)
-        options |= {"quality": 90, "lossless": b"VP8L" in data, "exact": True}  # For a WebP.
-    if len(frames) > 1:
-        options |= {"save_all": True, "append_images": frames[1:]}
-        options["duration"] = [frame.info.get("duration", 0) for frame in frames]
-        options["disposal"] = 2 if file.format == "GIF" else 0  # Each frame is a whole picture.
-    frames[0].save(result := BytesIO(), "JPEG" if is_jpeg else file.format, **options)
-    return result.getvalue()
-
-
-def _has_metadata(file: Any, data: bytes) -> bool:
-    if file.format in ("JPEG", "MPO"):
-        return not all(segment.startswith(_NEEDED_SEGMENTS) for _name, segment in file.applist)
-    frames = PIL.ImageSequence.Iterator(file) if file.format == "GIF" else [file]
-    return b"XMP DataXMP" in data or any(f.info.keys() & {"exif", "xmp", "comment"} for f in frames)
-
-
-def _frames_of(file: Any) -> list[PIL.Image.Image]:
-    _check_pixels(file.width * file.height * file.n_frames)
-    return list(map(_upright, PIL.ImageSequence.Iterator(file)))
-
-
-def _upright(frame: PIL.Image.Image) -> PIL.Image.Image:
-    upright = PIL.ImageOps.exif_transpose(frame)
-    upright.info = {k: frame.info[k] for k in frame.info.keys() & {"transparency", "duration"}}
-    return upright
-
-
 def _open(data: bytes) -> PIL.Image.Image:
     try:
         return PIL.Image.open(BytesIO(data), formats=_FORMATS)
     except ValueError:  # Pillow reads no PNG whose color profile is over 1 MiB.
-        return PIL.Image.open(BytesIO(_without_chunks(data, [b"iCCP"])), formats=_FORMATS)
+        return PIL.Image.open(BytesIO(_without_color_profile(data)), formats=_FORMATS)
 
 
-def _without_chunks(png: bytes, kinds: Collection[bytes]) -> bytes:
-    kept, start, kind = [png[:8]], 8, b""
-    while start < len(png) and kind != b"IEND":
-        kind = png[start + 4 : start + 8]
-        end = start + 12 + int.from_bytes(png[start : start + 4], "big")
-        if kind not in kinds:
-            kept.append(png[start:end])
+def _without_color_profile(png: bytes) -> bytes:
+    start = 8  # After the signature. Each chunk is a length, a kind, the data and a checksum.
+    while start < len(png):
+        length = int.from_bytes(png[start : start + 4], "big")
+        end = start + 12 + length
+        if png[start + 4 : start + 8] == b"iCCP":
+            return png[:start] + png[end:]
         start = end
-    return b"".join(kept)
+    return png

@@ -6,7 +6,6 @@ PNG at each save and request. That is slow, and loses a photo's rotation and tra
 
 import base64
 import hashlib
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -20,31 +19,48 @@ from autogen_core import Image
 
 from . import image_files
 
+# Anthropic takes 8,000 pixels on a side, and 2,000 in a request with more than 20 pictures.
+# A JPEG is mostly a photo. Another format is often a screenshot, whose text has to stay readable.
+_MAX_JPEG_SIDE = 2_000
+_MAX_OTHER_SIDE = 8_000
+
 
 def image_from_bytes(data: bytes) -> Image:
-    """Return an AutoGen Image of this file: upright, and without metadata such as a location.
+    """Return an AutoGen Image of this file's first frame, upright and written anew.
 
-    It keeps the format, the transparency and the color profile. Raise ValueError if `data` is no
-    PNG, JPEG, GIF or WebP, is damaged, or has over 80 million pixels.
+    Only the format, the pixels, the transparency and the color profile carry over, and so no
+    location does. Raise ValueError if `data` is no PNG, JPEG, GIF or WebP, is damaged, or has over
+    80 million pixels.
     """
-    return private_image(data, max_jpeg_pixels=math.inf)
+    return _image_of(image_files.plain_picture(_checked_bytes(data)))
+
+
+def scaled_image(data: bytes) -> Image:
+    """Do what image_from_bytes() does, and scale a large picture down to what providers take."""
+    data = _checked_bytes(data)
+    is_jpeg = image_files.mime_type_of_file(data) == "image/jpeg"
+    max_side = _MAX_JPEG_SIDE if is_jpeg else _MAX_OTHER_SIDE
+    return _image_of(image_files.plain_picture(data, max_side))
 
 
 def private_image(data: bytes, max_jpeg_pixels: float) -> Image:
-    """Do what image_from_bytes() does, and scale a larger JPEG down."""
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise ValueError(f"an image must be a file's bytes, not a {type(data).__name__}")
-    image_files.check_image(data := bytes(data))
-    with image_files.as_image_errors():
-        return KeptImage(
-            base64.b64encode(image_files.without_metadata(data, max_jpeg_pixels)).decode()
-        )
+    return scaled_image(data)
 
 
 def unchanged_image(data: bytes) -> Image:
     """Return an Image that is sent and saved as these very bytes, which a model has seen before."""
     image_files.check_image(data)
-    return KeptImage(base64.b64encode(data).decode())
+    return _image_of(data)
+
+
+def _checked_bytes(data: object) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise ValueError(f"an image must be a file's bytes, not a {type(data).__name__}")
+    return bytes(data)
+
+
+def _image_of(file: bytes) -> Image:
+    return KeptImage(base64.b64encode(file).decode())
 
 
 def mime_type_of(text: str) -> str | None:

@@ -16,8 +16,8 @@ from serving import refusal_of, serving, turn_of, viewed
 from support import agent, team
 from workers import execute
 
+from _state_persistence import image_files
 from recipes import approvals
-from recipes._chats import requests
 from recipes._database.reads import hash_of
 from recipes.chats import Chats
 from state_persistence import StandIn
@@ -35,13 +35,46 @@ async def photos(chats, id="c"):
     return [base64.b64decode(url.partition(",")[2]) for url in urls]
 
 
-async def test_only_a_large_jpeg_is_scaled_and_each_photo_is_upright():
+async def as_sent(image):
     async with Chats(build, URL) as chats:
-        images = [file_of(LARGE, "JPEG"), file_of(LARGE, "PNG"), Image(LARGE), phone_photo()]
-        await turn_of(chats.send("c", "See.", images=images))
-        sizes = [PIL.Image.open(io.BytesIO(data)).size for data in await photos(chats)]
-    assert sizes[1:] == [LARGE.size, LARGE.size, (8, 16)]
-    assert 3_150_000 < sizes[0][0] * sizes[0][1] <= 3_200_000
+        await turn_of(chats.send("c", "See.", images=[image]))
+        [data] = await photos(chats)
+    return PIL.Image.open(io.BytesIO(data))
+
+
+@pytest.mark.parametrize(
+    ("format", "size", "scaled"),
+    [
+        ("JPEG", (4032, 3024), (2000, 1500)),
+        ("JPEG", (100, 2500), (80, 2000)),
+        ("JPEG", (2000, 2000), (2000, 2000)),
+        ("PNG", (8000, 10), (8000, 10)),
+        ("PNG", (1, 20_000), (1, 8000)),
+        ("GIF", (10_000, 10), (8000, 8)),
+        ("WEBP", (10_000, 10), (8000, 8)),
+    ],
+)
+async def test_an_upload_is_scaled_to_the_longest_side_of_its_format(format, size, scaled):
+    file = await as_sent(file_of(PIL.Image.new("RGB", size, "teal"), format))
+    assert (file.format, file.size) == (format, scaled)
+
+
+@pytest.mark.parametrize(("format", "mode"), [("GIF", "P"), ("PNG", "P"), ("PNG", "L")])
+async def test_a_scaled_upload_keeps_its_transparency(format, mode):
+    pixels = PIL.Image.new("L", (10_000, 10), 255)
+    pixels.paste(0, (0, 0, 5_000, 10))
+    file = await as_sent(file_of(pixels.convert(mode), format, transparency=0))
+    alpha = file.convert("RGBA").getchannel("A")
+    assert (alpha.getpixel((0, 0)), alpha.getpixel((7_999, 0))) == (0, 255)
+
+
+async def test_a_scaled_photo_is_upright():
+    exif = PIL.Image.open(io.BytesIO(phone_photo())).getexif()
+    assert (await as_sent(file_of(LARGE, "JPEG", exif=exif))).size == (500, 2000)
+
+
+async def test_an_image_object_is_taken_as_it_is():
+    assert (await as_sent(Image(PIL.Image.new("RGB", (9000, 10))))).size == (9000, 10)
 
 
 async def test_a_broken_image_is_named_and_nothing_is_stored():
@@ -51,12 +84,12 @@ async def test_a_broken_image_is_named_and_nothing_is_stored():
 
 
 async def test_a_slow_photo_keeps_its_place_and_blocks_no_other_chat(monkeypatch):
-    def slowly(*arguments, clean=requests.private_image):
+    def slowly(*arguments, clean=image_files.plain_picture):
         assert other_has_answered.wait(20)
         return clean(*arguments)
 
     other_has_answered = threading.Event()
-    monkeypatch.setattr(requests, "private_image", slowly)
+    monkeypatch.setattr(image_files, "plain_picture", slowly)
     async with Chats(build, URL) as chats:
         sent = [chats.send("c", "One.", images=[FILES["png"]]), chats.send("c", "Two.")]
         turns = asyncio.gather(*map(turn_of, sent))
@@ -80,10 +113,11 @@ async def test_an_edit_keeps_the_photos_unless_it_names_others():
 
     async with Chats(build, URL) as chats, serving(build, URL) as client:
         await turn_of(chats.send(RANDOM_ID, "See.", images=[FILES["jpeg"]]))
+        [sent] = await photos(chats, RANDOM_ID)
         await turn_of(await edit("", key="k"))
         body = {"content": "Look.", "replaces": 0, "version": (await chats.view(RANDOM_ID)).version}
         assert (await client.post(f"{SERVED}/messages", json=body)).status_code == 200
-        assert await photos(chats, RANDOM_ID) == [FILES["jpeg"]]
+        assert await photos(chats, RANDOM_ID) == [sent]
         await turn_of(await edit("Text.", images=[], key="other"))
         assert await photos(chats, RANDOM_ID) == []
         assert (await refusal_of(await edit("Text.", key="other"))).status == 422
