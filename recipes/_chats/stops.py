@@ -7,8 +7,9 @@ from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.saved_tree import Json
 
 from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn, calls_ended_between
-from .._database.connections import Queue, state_of
+from .._database.engine_state import state_of
 from .._database.holds import Hold, holding, wait_for_holder
+from .._database.ordered_lock import OrderedLock
 from .._database.reads import Chat, ChatRow
 from .._database.stored_turns import StoredTurn
 from .._database.writes import ChatStore, SaveDetails, Writer, close_open_keys
@@ -24,7 +25,7 @@ _BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() m
 async def stop_turn(builder: Builder, chat: Chat) -> None:
     """End the turn that runs, waits first or is unfinished now, and never a later one."""
     await asyncio.sleep(0)  # A request that has just been started takes its place first.
-    async with arrivals(chat).first_place():
+    async with arrivals(chat).acquired():
         row, *_ = rows = await turns_or_404(chat)
     turns = [each for each in rows if each.turn_id and each.turn_holder == row.holder]
     if not row.is_running:  # No turn has the chat, though a dead worker's hold may be left.
@@ -62,9 +63,9 @@ async def shown_turn(chat: Chat, id: str) -> ChatRow:
     raise no_such_turn()
 
 
-def arrivals(chat: Chat) -> Queue:
+def arrivals(chat: Chat) -> OrderedLock:
     """Return the queue in which this process stores the chat's requests, in their order."""
-    return state_of(chat.engine).queue("arrivals", chat.id_hash)
+    return state_of(chat.engine).lock("arrivals", chat.id_hash)
 
 
 async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:

@@ -9,8 +9,9 @@ from _state_persistence.autogen_internals.stopping import until_cancelled
 from _state_persistence.images import KeptImage
 from _state_persistence.saved_tree import Json
 
-from .._database.connections import OUTAGES, POLL_SECONDS
+from .._database.connections import POLL_SECONDS
 from .._database.holds import A_DELETE, Hold, holding
+from .._database.outages import OUTAGES
 from .._database.reads import Chat, ChatRow, read_row
 from .._database.stored_turns import MAX_ENDED_TURNS, StoredTurn, remove_old_turns
 from .._database.writes import OvertakenError, Writer, create, set_title, title_of
@@ -57,7 +58,7 @@ class ServedTurn:
         """Store the request, or return the answer that it has already. A refusal leaves nothing."""
         queue, has_waited = arrivals(self.chat), False
         while True:
-            async with queue.first_place():
+            async with queue.acquired():
                 if not (has_waited or self.request.is_a_retry):
                     await self._prepare()
                 with queue.sharing_outages():

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from _state_persistence.saved_tree import Json
 
 from .._approvals.unfinished_turn import pending_if_unfinished
-from .._database.connections import state_of
+from .._database.engine_state import state_of
 from .._database.reads import Chat, ChatRow, Save, read_record
 from .._database.writes import ChatStore
 from .builder import Builder
@@ -106,7 +106,7 @@ def _turn(row: ChatRow, count: int) -> Turn:
 
 async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:
     # To read a long state blocks the event loop, so other work gets a turn between two of them.
-    async with state_of(chat.engine).queue("state readers").first_place():
+    async with state_of(chat.engine).lock("state readers").acquired():
         row, *_ = rows = await turns_or_404(chat, with_state=True)
         async with builder.block(ChatStore(chat, row.state or None)) as tree:
             row.pending = pending_if_unfinished(tree)

@@ -10,7 +10,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from _state_persistence.autogen_internals.stopping import uninterrupted
 
 from . import hold_renewal
-from .connections import NOW, execute, insert, is_postgresql, transact
+from .connections import execute, transact
+from .dialects import NOW, insert, is_postgresql
 from .holds import Hold
 from .migrations import prepare_tables
 from .reads import Chat

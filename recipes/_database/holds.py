@@ -17,9 +17,12 @@ from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.errors import NESTED, StateError
 
 from . import connections, hold_renewal
-from .connections import NOW, POLL_SECONDS, execute
+from .connections import POLL_SECONDS, execute
+from .dialects import NOW, insert, upsert
+from .engine_state import state_of
 from .hold_renewal import RenewedHold, renewing
 from .migrations import prepare_tables
+from .outages import NoAnswerError
 from .reads import Chat
 from .tables import HOLDS
 
@@ -36,8 +39,8 @@ async def holding(
     open_holds = _HOLDS_OF_TASKS.setdefault(asyncio.current_task(), [])
     await _check_is_not_nested(chat, open_holds)
     # The tasks of one process wait in a queue, so that only the first asks the database.
-    queue, hold = connections.state_of(chat.engine).queue("hold", chat.id_hash), hold or Hold(chat)
-    async with renewing(chat.engine, hold.renewed), queue.first_place():
+    queue, hold = state_of(chat.engine).lock("hold", chat.id_hash), hold or Hold(chat)
+    async with renewing(chat.engine, hold.renewed), queue.acquired():
         open_holds.append(hold)
         try:
             with queue.sharing_outages():
@@ -81,9 +84,7 @@ class Hold:
             await uninterrupted(self._try(takes_over=True))
 
     async def _try(self, takes_over: bool = False) -> None:
-        row = connections.insert(self.chat.engine.name, HOLDS).values(
-            id_hash=self.chat.id_hash, **self._row
-        )
+        row = insert(self.chat.engine.name, HOLDS).values(id_hash=self.chat.id_hash, **self._row)
         take: sql.Executable = row.on_conflict_do_nothing()
         if takes_over:
             take = row.on_conflict_do_update(
@@ -91,7 +92,7 @@ class Hold:
             )
         try:
             taken = await execute(self.chat.engine, take)
-        except connections.NoAnswerError:
+        except NoAnswerError:
             self.is_held = True  # It may be, so it has to be let go.
             raise
         self.is_held = self.renewed.is_active = bool(taken.rowcount)
@@ -99,7 +100,7 @@ class Hold:
     async def seize_for_a_delete(self) -> None:
         """Take the chat at once. A turn that has it can store nothing more."""
         engine, row = self.chat.engine, {**self._row, "holder": A_DELETE}
-        await execute(engine, connections.upsert(engine, HOLDS, self.chat.id_hash, **row))
+        await execute(engine, upsert(engine, HOLDS, self.chat.id_hash, **row))
 
     async def confirm(self, connection: AsyncConnection, lets_go: bool) -> bool:
         """Return whether this turn still has the hold, and lock that for the transaction."""

@@ -17,7 +17,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from _state_persistence.saved_tree import Json, to_json
 
-from .connections import NOW, execute
+from .connections import execute
+from .dialects import NOW
 from .migrations import prepare_tables
 from .tables import HOLDS, IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS, KeyStatus
 

@@ -8,7 +8,8 @@ import sqlalchemy as sql
 from _state_persistence.saved_tree import Json, to_json
 
 from . import hold_renewal
-from .connections import NOW, POLL_SECONDS, execute, insert, write_if_possible
+from .connections import POLL_SECONDS, execute, write_if_possible
+from .dialects import NOW, insert
 from .reads import Chat
 from .tables import IS_LIVE, SESSIONS, TURNS
 

@@ -13,7 +13,8 @@ from _state_persistence.errors import StateError
 from _state_persistence.saved_tree import Json, to_json
 
 from . import hold_renewal
-from .connections import COUNTED, NOW, code_of, execute, insert, transact, upsert
+from .connections import COUNTED, execute, transact
+from .dialects import NOW, code_of, insert, upsert
 from .holds import Hold
 from .migrations import prepare_tables
 from .reads import Chat, ChatRow, difference, escaped, read_record
