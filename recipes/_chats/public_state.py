@@ -12,7 +12,7 @@ from autogen_core import Image
 
 from _state_persistence.autogen_internals.agents import handoff_targets_of
 from _state_persistence.autogen_internals.classes import is_autogens
-from _state_persistence.autogen_internals.contexts import initial_messages_of
+from _state_persistence.autogen_internals.contexts import initial_messages_in
 from _state_persistence.autogen_internals.teams import message_factory_of, speaking_name_of
 from _state_persistence.images import KeptImage, keeping_images
 from _state_persistence.live_tree import Node
@@ -128,7 +128,7 @@ def _sure_speakers(team: Node) -> dict[str, Node]:
 async def _history_of(agent: Any) -> list[Json]:
     """Return the dumps of a lone agent's context, without the examples that it was built with."""
     history = list((await agent.model_context.save_state()).get("messages", []))
-    initial = initial_messages_of(agent.model_context)
+    initial = initial_messages_in(agent)
     has_examples = history[: len(initial)] == [message.model_dump() for message in initial]
     return history[len(initial) :] if has_examples else history
 
