@@ -1,12 +1,21 @@
 """A model context, which holds the messages that a model is sent."""
 
+from typing import NamedTuple
+
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import LLMMessage
 
 from ..identity_dict import IdentityDict
 
-# For each restored context, the initial messages that it was saved with. build() may have others.
-_RESTORED_INITIAL_MESSAGES: IdentityDict[list[LLMMessage]] = IdentityDict()
+
+class _Restored(NamedTuple):
+    """What a context held when it was restored."""
+
+    initial_messages: list[LLMMessage]  # Those that its snapshot noted. build() may have others.
+    message_count: int
+
+
+_RESTORED: IdentityDict[_Restored] = IdentityDict()
 
 
 def model_context_of(target: object) -> ChatCompletionContext | None:
@@ -29,18 +38,34 @@ def initial_messages_in(target: object) -> list[LLMMessage]:
     context = model_context_of(target)
     if context is None:
         return []
-    restored = _RESTORED_INITIAL_MESSAGES.get(context) or []
-    for initial in (restored, initial_messages_of(context)):
+    restored = _RESTORED.get(context)
+    noted = restored.initial_messages if restored else []
+    for initial in (noted, initial_messages_of(context)):
         if initial and _dumps(messages_of(context)[: len(initial)]) == _dumps(initial):
             return initial
     return []
+
+
+def initial_count_to_save(target: object) -> int:
+    """Return the number of initial messages that the target's snapshot notes.
+
+    A context that was restored with no number gets one when it grows, so a look changes nothing.
+    """
+    context = model_context_of(target)
+    if context is None:
+        return 0
+    restored = _RESTORED.get(context)
+    if restored == _Restored(initial_messages=[], message_count=len(messages_of(context))):
+        return 0
+    return len(initial_messages_in(target))
 
 
 def note_initial_messages(target: object, count: int) -> None:
     """Note that the messages which were just loaded begin with so many initial ones."""
     context = model_context_of(target)
     if context is not None:
-        _RESTORED_INITIAL_MESSAGES.set(context, messages_of(context)[:count])
+        messages = messages_of(context)
+        _RESTORED.set(context, _Restored(messages[:count], len(messages)))
 
 
 def _dumps(messages: list[LLMMessage]) -> list[dict[str, object]]:
