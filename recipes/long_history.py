@@ -7,7 +7,6 @@ It is also the example of a context that keeps something of its own, and saves i
 
 import sys
 import textwrap
-import warnings
 from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import pairwise
@@ -27,8 +26,11 @@ from autogen_core.models import (
 from pydantic import BaseModel, NonNegativeInt
 
 from _state_persistence.autogen_internals.contexts import messages_of
+from _state_persistence.errors import LOG
 from _state_persistence.repair import reject_lone_surrogates
 from state_persistence import StandIn, ask, restore, run_program, snapshot
+
+from ._chats.watched_model import WatchedModel
 
 _TURNS_IN_A_REQUEST = 50
 _GAP = "\n\n"
@@ -36,6 +38,11 @@ _INSTRUCTION = (
     "Summarize the conversation that follows, with its earlier summary if it has one. Keep every "
     "fact, decision and open question that a later turn may need. Reply with the summary only."
 )
+_SOME_ARE_MISSING = "Some messages of the conversation are missing here, and no summary has them."
+
+
+class _SummaryCutOff(Exception):
+    """The summarizer did not finish. The text is its finish reason."""
 
 
 class _Summary(BaseModel):
@@ -70,60 +77,73 @@ class RecentTurns(ChatCompletionContext):
 
     async def get_messages(self) -> list[LLMMessage]:
         starts = _turn_starts(messages_of(self))
-        first = self._first_that_fits(starts)
-        shown = self._window(first, starts)
-        if self.summarizer:
-            summary = await self._fold(self.summarizer, [*(s for s in starts if s < first), first])
-            if summary:
-                # Not a system message: it holds users' words, which must not become instructions.
-                shown.insert(0, UserMessage(content=summary.as_text(), source="summary"))
-        return shown
+        first = self._first_that_fits(starts[-self._turns :][0], starts)
+        if not self.summarizer:
+            return self._window(first, starts)
+        try:
+            await self._summarize_up_to(first, starts, self.summarizer)
+            shown = self._window(first, starts)
+        except _SummaryCutOff as cut_off:  # The next request tries the summary again.
+            shown = self._all_after_the_summary(starts, finish_reason=str(cut_off))
+        return [_note(self._summary.as_text()), *shown] if self._summary else shown
 
-    def _first_that_fits(self, starts: list[int]) -> int:
+    @property
+    def _covered(self) -> int:
+        """How many messages the summary covers."""
+        return self._summary.covers if self._summary else 0
+
+    def _all_after_the_summary(self, starts: list[int], finish_reason: str) -> list[LLMMessage]:
+        """Return the messages that no summary covers, or else a note and the newest that fit."""
+        first = self._first_that_fits(self._covered, starts)
+        shown = self._window(first, starts)
+        if first == self._covered:
+            return shown
+        LOG.warning(
+            "The summary was cut off (finish reason: %s), and the model lacks %d messages that do "
+            "not fit into max_characters. Let the summarizer write more tokens, or use another.",
+            finish_reason,
+            first - self._covered,
+        )
+        return [_note(_SOME_ARE_MISSING), *shown]
+
+    def _first_that_fits(self, earliest: int, starts: list[int]) -> int:
         """Return where the window starts. Older turns leave first, and then older input."""
-        recent, limit = starts[-self._turns :], self._max_characters
+        limit = self._max_characters
         if limit is None:
-            return recent[0]
+            return earliest
 
         def fits(first: int) -> bool:
             return sum(map(_length, self._window(first, starts))) <= limit
 
         inputs = _inputs(messages_of(self), starts[-1], len(messages_of(self)))
-        cuts = recent + [index + 1 for index in inputs[:-1]]
+        after_older_inputs = [index + 1 for index in inputs[:-1]]
+        cuts = [earliest, *(cut for cut in starts + after_older_inputs if cut > earliest)]
         # The last cut keeps only the newest input and what follows it, whether that fits or not.
         return cuts[bisect_left(cuts[:-1], True, key=fits)]
 
     def _window(self, first: int, starts: list[int]) -> list[LLMMessage]:
-        messages, current = messages_of(self), max(first, starts[-1])
+        messages = messages_of(self)
+        current = max(first, starts[-1])
         shown = _without_memory(messages[first:current]) + _with_newest_memory(messages[current:])
         end_of_turn = next((start for start in starts if start > first), len(messages))
         if _inputs(messages, first, end_of_turn):
             return shown
-        # The agent went on with no new input, and some models reject a request that opens so.
+        # The agent went on with no new input, and some models reject a request that has none first.
         return [messages[index] for index in _inputs(messages, 0, first)[-1:]] + shown
 
-    async def _fold(self, summarizer: ChatCompletionClient, starts: list[int]) -> _Summary | None:
-        """Bring the summary up to the last of these turn starts, and return the one to show.
-
-        One that was cut off is never kept, so the next request reads its turns again.
-        """
-        covered = self._summary.covers if self._summary else 0
-        ends = [start for start in starts if start > covered]
-        for place in range(0, len(ends), _TURNS_IN_A_REQUEST):
-            end = ends[place : place + _TURNS_IN_A_REQUEST][-1]
-            summary, messages = self._summary, messages_of(self)[covered:end]
-            is_whole = True
-            for piece in _pieces(messages, self._max_characters or sys.maxsize):
-                text, is_cut_off = await _summarize(summarizer, summary, piece)
-                if is_cut_off and self._summary:
-                    return self._summary  # The new one could lack its facts.
-                summary, is_whole = _Summary(text=text, covers=end), is_whole and not is_cut_off
-            if not is_whole:
-                cut_off = "The summary was cut off, so it may lack facts."
-                warnings.warn(f"{cut_off} Let the summarizer write more tokens.", stacklevel=2)
-                return summary
-            self._summary, covered = summary, end
-        return self._summary
+    async def _summarize_up_to(
+        self, first: int, starts: list[int], summarizer: ChatCompletionClient
+    ) -> None:
+        """Extend the summary to the window's first message, by a batch of turns at a time."""
+        turn_ends = [start for start in starts if start < first] + [first]
+        uncovered = [end for end in turn_ends if end > self._covered]
+        for place in range(0, len(uncovered), _TURNS_IN_A_REQUEST):
+            end = uncovered[place : place + _TURNS_IN_A_REQUEST][-1]
+            batch = messages_of(self)[self._covered : end]
+            summary = self._summary
+            for piece in _pieces(batch, self._max_characters or sys.maxsize):
+                summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
+            self._summary = summary  # Only now does it cover each piece of the batch.
 
     async def clear(self) -> None:
         await super().clear()
@@ -142,6 +162,11 @@ class RecentTurns(ChatCompletionContext):
             raise ValueError("the summary covers more messages than there are")
         await super().load_state(state)
         self._summary = summary
+
+
+def _note(text: str) -> UserMessage:
+    # Not a system message: a summary holds users' words, which must not become instructions.
+    return UserMessage(content=text, source="summary")
 
 
 def _turn_starts(messages: list[LLMMessage]) -> list[int]:
@@ -173,7 +198,8 @@ def _inputs(messages: list[LLMMessage], start: int, end: int) -> list[int]:
 
 
 def _texts(message: LLMMessage) -> list[str]:
-    thought, content = getattr(message, "thought", None), content_to_str(message.content)
+    thought = getattr(message, "thought", None)
+    content = content_to_str(message.content)
     return [thought, content] if thought else [content]
 
 
@@ -187,7 +213,7 @@ def _without_memory(messages: list[LLMMessage]) -> list[LLMMessage]:
 
 
 def _with_newest_memory(turn: list[LLMMessage]) -> list[LLMMessage]:
-    """Keep only the memory's last text. A turn that was tried again has one for each try."""
+    """Keep only the memory's last text. A turn that was tried again has a copy for each try."""
     newest = 0
     for index, (last, following) in enumerate(pairwise(turn), 1):
         if isinstance(following, SystemMessage) and not isinstance(last, SystemMessage):
@@ -215,20 +241,21 @@ def _pieces(messages: list[LLMMessage], limit: int) -> list[str]:
     return [_GAP.join(piece) for piece in pieces]
 
 
-async def _summarize(
-    summarizer: ChatCompletionClient, earlier: _Summary | None, piece: str
-) -> tuple[str, bool]:
-    """Return the new summary, and whether it was cut off."""
+async def _summarize(summarizer: ChatCompletionClient, earlier: _Summary | None, piece: str) -> str:
+    """Return the new summary, without the summarizer's reasoning. Raise unless it is whole."""
     content = earlier.as_text() + _GAP + piece if earlier else piece
     request: list[LLMMessage] = [
         SystemMessage(content=_INSTRUCTION),
         UserMessage(content=content, source="user"),
     ]
-    result = await summarizer.create(request)
-    if not isinstance(result.content, str) or not result.content.strip():
+    model = WatchedModel(summarizer)
+    result = await model.create(request)
+    if model.is_cut_off:
+        raise _SummaryCutOff(model.finish_reason)
+    if not isinstance(result.content, str) or not model.words.strip():
         raise ValueError("the summarizer sent no summary")
-    reject_lone_surrogates(result.content)
-    return result.content, result.finish_reason == "length"
+    reject_lone_surrogates(model.words)
+    return model.words
 
 
 async def _main() -> None:
@@ -243,10 +270,12 @@ async def _main() -> None:
 
     for title, summarizer in [("The last 3 turns", None), ("With a summarizer", model)]:
         context = RecentTurns(3, summarizer)
-        await restore(agent := AssistantAgent("assistant", model, model_context=context), data)
+        agent = AssistantAgent("assistant", model, model_context=context)
+        await restore(agent, data)
         print(f"\n--- {title} ---\nuser: What is my favorite color?")
         print(f"assistant: {await ask(agent, 'What is my favorite color?')}")
-        shown, kept = await context.get_messages(), (await context.save_state())["messages"]
+        shown = await context.get_messages()
+        kept = (await context.save_state())["messages"]
         print(f"The context shows {len(shown)} messages, and keeps {len(kept)}.")
 
 

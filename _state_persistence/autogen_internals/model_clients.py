@@ -9,9 +9,9 @@ from typing import Any
 
 from autogen_core.models import ChatCompletionClient
 
-from .classes import (
-    kinds,
-)
+from .classes import kinds
+
+Listener = Callable[[Any], None]
 
 
 def model_client_of(agent: object) -> ChatCompletionClient | None:
@@ -21,7 +21,8 @@ def model_client_of(agent: object) -> ChatCompletionClient | None:
 @contextmanager
 def using_model_client(agent: Any, client: object) -> Iterator[None]:
     """Give an agent, or Magentic-One's manager, another model client for a while."""
-    own, agent._model_client = agent._model_client, client
+    own = agent._model_client
+    agent._model_client = client
     try:
         yield
     finally:
@@ -57,48 +58,93 @@ def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
     client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
 
 
+# ---- Copies of a client, for one chat or one run ----
+
+
 def with_own_last_tools(model: Any) -> Any:
     """Return a copy of Anthropic's client, also within a cache, or any other client as it is.
 
-    That client repeats the tools of its last request, which may have been another chat's. The copy
-    has its own note of those. It shares all other attributes, such as the count of tokens.
+    Anthropic's client repeats the tools of its last request, which may have been another chat's.
+    The copy remembers only its own tools.
     """
-    if "ChatCompletionCache" in kinds(model) and any(map(is_anthropics, clients_within(model))):
-        cache = copy.copy(model)
-        cache.client = with_own_last_tools(model.client)
-        return cache
-    if not is_anthropics(model):
-        return model
-    duplicate: Any = object.__new__(_with_own_slots(model.__class__))
-    duplicate.__dict__ = vars(model)
-    duplicate._client, duplicate._last_used_tools = model._client, []
-    return duplicate
+    if _is_a_cache(model):
+        return _cache_around(with_own_last_tools(model.client), model)
+    if is_anthropics(model):
+        return _copy_with(model, _client=model._client, _last_used_tools=[])
+    return model
 
 
-def with_raw_replies(client: Any, listener: Callable[[Any], None]) -> Any:
-    """Return a copy of Anthropic's client that shows each raw message or event to a listener.
+def with_raw_replies(model: Any, *, on_anthropic_event: Listener, on_openai_chunk: Listener) -> Any:
+    """Return a copy of the client, also within a cache, that shows what its server sends.
 
-    The client mixes thinking with text, and drops the reason for a refusal.
+    Anthropic's client mixes thinking with text, and drops the reason for a refusal. OpenAI's client
+    drops the finish reason of a chunk that has usage. Any other client is returned as it is.
     """
+    if _is_a_cache(model):
+        inner = with_raw_replies(
+            model.client, on_anthropic_event=on_anthropic_event, on_openai_chunk=on_openai_chunk
+        )
+        return _cache_around(inner, model)
+    if is_anthropics(model):
+        return _with_raw_events(model, on_anthropic_event)
+    if "BaseOpenAIChatCompletionClient" in kinds(model):
+        return _with_raw_chunks(model, on_openai_chunk)
+    return model
 
-    async def events(stream: Any) -> AsyncIterator[Any]:
-        async for event in stream:
-            listener(event)
-            yield event
 
+def _with_raw_events(anthropic_client: Any, listener: Listener) -> Any:
     async def create(**request: Any) -> Any:
-        reply = await client._client.messages.create(**request)
+        reply = await anthropic_client._client.messages.create(**request)
         if request.get("stream"):
-            return events(reply)
+            return _shown_to(listener, reply)
         listener(reply)
         return reply
 
-    duplicate = with_own_last_tools(client)
-    duplicate._client = SimpleNamespace(messages=SimpleNamespace(create=create))
+    sdk = SimpleNamespace(messages=SimpleNamespace(create=create))
+    return _copy_with(anthropic_client, _client=sdk, _last_used_tools=[])
+
+
+def _with_raw_chunks(openai_client: Any, listener: Listener) -> Any:
+    def watched(open_stream: Any) -> Any:
+        return lambda **request: _shown_to(listener, open_stream(**request))
+
+    return _copy_with(
+        openai_client,
+        _create_stream_chunks=watched(openai_client._create_stream_chunks),
+        # A structured reply takes this second way.
+        _create_stream_chunks_beta_client=watched(openai_client._create_stream_chunks_beta_client),
+    )
+
+
+async def _shown_to(listener: Listener, stream: Any) -> AsyncIterator[Any]:
+    async for item in stream:
+        listener(item)
+        yield item
+
+
+def _is_a_cache(model: object) -> bool:
+    return "ChatCompletionCache" in kinds(model)
+
+
+def _cache_around(client: object, cache: Any) -> Any:
+    """Return a cache that has the same store, and wraps this client."""
+    if client is cache.client:
+        return cache
+    duplicate = copy.copy(cache)
+    duplicate.client = client
+    return duplicate
+
+
+def _copy_with(client: Any, **own_attributes: object) -> Any:
+    """Return a copy that shares all other attributes with the client, such as its token count."""
+    duplicate: Any = object.__new__(_with_slots(client.__class__, tuple(own_attributes)))
+    duplicate.__dict__ = vars(client)
+    for name, value in own_attributes.items():
+        setattr(duplicate, name, value)
     return duplicate
 
 
 @cache
-def _with_own_slots(kind: type) -> type:
-    """Return a subclass that keeps two attributes in slots, and so outside the shared ones."""
-    return type(kind.__name__, (kind,), {"__slots__": ("_client", "_last_used_tools")})
+def _with_slots(kind: type, names: tuple[str, ...]) -> type:
+    """Return a subclass that keeps these attributes in slots, outside the shared __dict__."""
+    return type(kind.__name__, (kind,), {"__slots__": names})

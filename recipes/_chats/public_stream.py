@@ -37,8 +37,9 @@ from _state_persistence.repair import reject_lone_surrogates
 from _state_persistence.saved_tree import Json
 
 from .._approvals.unfinished_turn import WAITING, is_a_refusal, pending_calls, unfinished_agents
-from .reasoning import ChunksWithoutReasoning, WatchedModel, thoughts_are_words, without_reasoning
+from .reasoning import ChunksWithoutReasoning, without_reasoning
 from .redaction import error_without_keys, log_failure, start_of_a_key, words_without_keys
+from .watched_model import WatchedModel, thoughts_are_words
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
 _CAUGHT_ERRORS = {  # These agents give an error as their answer, which then starts so.

@@ -14,6 +14,7 @@ from autogen_core.models import (
     UserMessage,
 )
 from autogen_ext.models.replay import ReplayChatCompletionClient
+from loopback import claude_says, completion
 from stateful import notes
 from support import FIXTURES, FakeModel, agent, call, result, scripted, talked, team, weather
 
@@ -259,33 +260,130 @@ async def test_a_message_that_is_over_the_limit_reaches_the_summarizer_in_pieces
     assert "".join(pieces).count("字") == 700
 
 
-async def test_a_summary_that_was_cut_off_is_a_warning():
-    cut_off = result("The user said").model_copy(update={"finish_reason": "length"})
-    with pytest.warns(UserWarning, match="summary was cut off"):
-        await window(said(*["A", "a"] * 10), summarizer=ReplayChatCompletionClient([cut_off]))
+# ---- A summary that is not whole ----
 
 
-async def test_a_first_summary_that_was_cut_off_is_shown_once_and_loses_no_turn():
-    cut_off = result("The user").model_copy(update={"finish_reason": "length"})
-    summarizer = ReplayChatCompletionClient([cut_off, "Whole."])
-    context = RecentTurns(1, summarizer)
-    for message in said("I like teal.", "Yes.", "Next."):
+def cut_off(text="The user", reason="length"):
+    return result(text).model_copy(update={"finish_reason": reason})
+
+
+CUTS = {
+    "by the token limit": cut_off(),
+    "by a filter": cut_off(reason="content_filter"),
+    "before its first word": cut_off(""),
+}
+
+
+async def shown_after(context, *texts):
+    """Add the messages, and return the last line of each message that the model would get."""
+    for message in said(*texts):
         await context.add_message(message)
-    with pytest.warns(UserWarning, match="summary was cut off"):
-        assert (await context.get_messages())[0].content.endswith("The user")
-    assert (await context.save_state())["summary"] is None
-    assert (await context.get_messages())[0].content.endswith("Whole.")
-    assert "I like teal." in summarizer.create_calls[-1]["messages"][1].content
+    return [message.content.splitlines()[-1] for message in await context.get_messages()]
 
 
-async def test_a_summary_that_was_cut_off_does_not_replace_a_whole_one():
-    cut_off = result("The user").model_copy(update={"finish_reason": "length"})
-    summarizer = ReplayChatCompletionClient(["Whole.", cut_off, "Newer."])
-    context, summaries = RecentTurns(1, summarizer), []
-    await context.add_message(UserMessage(content="First.", source="user"))
-    for _ in range(3):
-        await context.add_message(AssistantMessage(content="Yes.", source="assistant"))
-        await context.add_message(UserMessage(content="Next.", source="user"))
-        summaries.append((await context.get_messages())[0].content.split()[-1])
-    assert summaries == ["Whole.", "Whole.", "Newer."]
-    assert summarizer.create_calls[-1]["messages"][1].content.count("Yes.") == 2
+async def with_a_whole_summary(*later_summaries):
+    context = RecentTurns(1, ReplayChatCompletionClient(["Whole.", *later_summaries]))
+    assert await shown_after(context, "AA", "aa", "BB") == ["Whole.", "BB"]
+    return context
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+async def test_the_turns_of_a_first_summary_that_was_cut_off_stay_in_the_window(cut):
+    context = RecentTurns(1, ReplayChatCompletionClient([cut]))
+    assert await shown_after(context, "AA", "aa", "BB") == ["AA", "aa", "BB"]
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+async def test_the_turns_after_the_last_whole_summary_stay_in_the_window(cut):
+    context = await with_a_whole_summary(cut, cut)
+    await shown_after(context, "bb", "CC")
+    assert await shown_after(context, "cc", "DD") == ["Whole.", "BB", "bb", "CC", "cc", "DD"]
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+async def test_a_summary_that_was_cut_off_is_not_saved(cut):
+    context = await with_a_whole_summary(cut)
+    await shown_after(context, "bb", "CC")
+    assert (await context.save_state())["summary"] == {"text": "Whole.", "covers": 2}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+async def test_the_next_request_summarizes_the_uncovered_turns_again(cut):
+    context = await with_a_whole_summary(cut, "Newer.")
+    await shown_after(context, "bb", "CC")
+    assert await shown_after(context, "cc", "DD") == ["Newer.", "DD"]
+    request = context.summarizer.create_calls[-1]["messages"][1].content
+    assert re.findall(r"Whole|\b[A-D]{2}\b", request) == ["Whole", "BB", "CC"]
+
+
+async def test_a_summary_is_not_kept_if_its_last_piece_was_cut_off():
+    summarizer = ReplayChatCompletionClient(["First piece.", cut_off()])
+    context = RecentTurns(1, summarizer, max_characters=20)
+    assert await shown_after(context, "AA", "aaaa", "BB") == ["AA", "aaaa", "BB"]
+    assert len(summarizer.create_calls) == 2
+
+
+class Filtered(FakeModel):
+    """Cuts off each summary of a text that holds BB."""
+
+    async def create(self, messages, **options):
+        if "BB" in messages[-1].content:
+            return cut_off(reason="content_filter")
+        return result("Whole.")
+
+
+async def shown_behind_a_filter(max_characters):
+    context = RecentTurns(1, Filtered(), max_characters=max_characters)
+    await shown_after(context, "AA", "aa", "BB")
+    return await shown_after(context, "b" * 8, "CC", "c" * 8, "DD", "d" * 8, "EE")
+
+
+async def test_of_uncovered_turns_that_do_not_fit_the_newest_follow_a_note():
+    summary, note, *turns = await shown_behind_a_filter(max_characters=31)
+    assert (summary, turns) == ("Whole.", ["CC", "c" * 8, "DD", "d" * 8, "EE"])
+    assert "missing" in note
+
+
+async def test_the_cause_of_missing_turns_is_logged(caplog):
+    await shown_behind_a_filter(max_characters=31)
+    [line] = caplog.messages
+    assert re.search("content_filter.* lacks 2 messages .*max_characters", line)
+
+
+async def test_uncovered_turns_that_just_fit_need_no_note():
+    assert (await shown_behind_a_filter(max_characters=32))[:2] == ["Whole.", "BB"]
+
+
+async def test_a_resume_is_exact_while_summaries_are_cut_off():
+    def build(model):
+        return agent(model=model, model_context=RecentTurns(1, Filtered(), max_characters=60))
+
+    whole, parts = FakeModel(), FakeModel()
+    never_stopped, resumed = build(whole), build(parts)
+    for task in ["AA", "BB", *"CDEFGH"]:
+        await talked(never_stopped, task)
+        data = await snapshot(await talked(resumed, task))
+        await restore(resumed := build(parts), data)
+    assert "missing" in str(whole.requests[-1])
+    assert parts.requests == whole.requests
+
+
+async def test_a_summary_that_openais_filter_cut_off_is_not_shown(server, client):
+    status, body = completion("The user")
+    body["choices"][0]["finish_reason"] = "content_filter"
+    server.answer = lambda request: (status, body)
+    assert await shown_after(RecentTurns(1, client), "AA", "aa", "BB") == ["AA", "aa", "BB"]
+
+
+@pytest.mark.parametrize("reason", ["refusal", "max_tokens"])
+async def test_a_summary_that_anthropic_cut_off_is_not_shown(server, claude, reason):
+    text = {"type": "text", "text": "The user"}
+    server.answer = lambda request: claude_says(request, text, stop_reason=reason)
+    assert await shown_after(RecentTurns(1, claude), "AA", "aa", "BB") == ["AA", "aa", "BB"]
+
+
+@pytest.mark.parametrize("opening", ["<think>Hm.</think>", "<thought>Hm.</thought>", "Hm.</think>"])
+async def test_a_summary_holds_no_reasoning(opening):
+    context = RecentTurns(1, scripted(f"{opening}\nWhole."))
+    await shown_after(context, "AA", "aa", "BB")
+    assert (await context.save_state())["summary"]["text"] == "Whole."

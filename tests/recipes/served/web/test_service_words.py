@@ -1,12 +1,15 @@
 """The person gets the words that they need, and none of a model's reasoning."""
 
+import json
 import random
 
 import pytest
 from autogen_agentchat.base import Handoff
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core import FunctionCall
+from autogen_ext.models.cache import ChatCompletionCache
 from loopback import claude_says, completion
+from pydantic import BaseModel
 from scenes import swarm
 from serving import Script, decide, key, lines, listed, new, say, serving, speaker
 from support import ABILITIES, agent, scripted, team, weather
@@ -27,12 +30,19 @@ QUOTES = [
     "The closing tag is </think>",
     "A sample:\n<think>Add.</think>\nFour.",
     'Close it with </think> and go on, or write "</think>" or `</think>`.',
+    "A sample: <thought>Add.</thought> <thinking>Carry.</thinking>",
+    "<thoughts> is no such tag.",
+    "<thou",
 ]
 REPLIES = {
     "<think>Secret.</think>Hello.": "Hello.",
     "\n<think>\nSecret.\n</think>\n\n<think>Secret.</think> Hello.": "Hello.",
     "<think>Secret.</think>Close it with </think>\nlike so.": "Close it with </think>\nlike so.",
     "<think>Secret, and cut off": "",
+    "<thought>Secret.</thought>Hello.": "Hello.",
+    " <thinking>\nSecret.\n</thinking>\n\nHello.": "Hello.",
+    "<think>Secret.</think>\n<thought>Secret.</think>Secret.</thought> Hello.": "Hello.",
+    "<thinking>Secret, and cut off": "",
     **{text: text for text in QUOTES},
 }
 WITHOUT_AN_OPENING = {
@@ -195,6 +205,59 @@ async def test_a_reply_that_openai_cut_off_says_so(server, monkeypatch, reason, 
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     await check_cut_off(model := choose_model(), streams, reason != "stop")
     await model.close()
+
+
+USAGE = {"usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}}
+
+
+def chunk(text=None, reason=None, **more):
+    choice = {"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": reason}
+    body = {"id": "c", "object": "chat.completion.chunk", "model": "m", "choices": [choice]}
+    return f"data: {json.dumps(body | more)}\n\n"
+
+
+DONE = "data: [DONE]\n\n"
+ENDINGS = {
+    "the limit, beside usage": ([chunk(reason="length", **USAGE), DONE], True),
+    "a filter, beside usage": ([chunk(reason="content_filter", **USAGE), DONE], True),
+    "closed by a proxy": ([], True),
+    "done, with no reason": ([chunk(**USAGE), DONE], True),
+    "whole, beside usage": ([chunk(reason="stop", **USAGE), DONE], False),
+    "whole, before usage": ([chunk(reason="stop"), chunk(choices=[], **USAGE), DONE], False),
+    "whole, by another name": ([chunk(reason="eos"), chunk(**USAGE), DONE], False),
+}
+
+
+@pytest.mark.parametrize(("ending", "is_cut_off"), ENDINGS.values(), ids=ENDINGS)
+async def test_the_raw_chunks_say_whether_a_stream_was_cut_off(server, client, ending, is_cut_off):
+    server.answer = lambda request: (200, iter([chunk("Half"), chunk(" a"), *ending]))
+    await check_cut_off(client, True, is_cut_off)
+
+
+async def test_a_stream_that_was_cut_off_still_says_so_when_a_cache_repeats_it(server, client):
+    server.answer = lambda request: (200, iter([chunk("Half a", "length", **USAGE), DONE]))
+    cache = ChatCompletionCache(client)
+    for _ in range(2):
+        await check_cut_off(cache, True, True)
+    assert len(server.requests) == 1
+
+
+async def test_a_watched_stream_counts_its_tokens_on_the_users_own_client(server, client):
+    server.answer = lambda request: (200, iter([chunk("Half a", "stop", **USAGE), DONE]))
+    await check_cut_off(client, True, False)
+    assert client.total_usage().completion_tokens == 2
+
+
+async def test_a_structured_stream_with_no_finish_reason_is_cut_off(server, client):
+    class Room(BaseModel):
+        number: int
+
+    def build():
+        return agent("a", client, model_client_stream=True, output_content_type=Room)
+
+    server.answer = lambda request: (200, iter([chunk('{"number": 4}')]))
+    async with serving(build) as web:
+        assert (await say(web, await new(web))).json()["cut_off"]
 
 
 @pytest.mark.parametrize("streams", [False, True])
