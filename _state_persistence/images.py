@@ -23,6 +23,7 @@ from . import image_files
 # A JPEG is mostly a photo. Another format is often a screenshot, whose text has to stay readable.
 _MAX_JPEG_SIDE = 2_000
 _MAX_OTHER_SIDE = 8_000
+BASE64_STARTS = (b"iVBORw0KGg", b"/9j/", b"R0lGOD", b"UklGR")  # Of a PNG, JPEG, GIF and WebP.
 
 
 def image_from_bytes(data: bytes) -> Image:

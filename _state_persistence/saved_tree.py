@@ -5,15 +5,17 @@ leaves out. Other files reach the states within a state of this format through S
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import autogen_agentchat.state
 import pydantic_core
 
 from .errors import REPLAY_IT, UNWRAP_IT, StateError, as_state_errors
+from .packing import PackedJson, Packer, size_with_photos
 
 METADATA_FIELD = "state_persistence"
 EXTRAS_FIELD = "full_state"  # In an agent's or a graph's state. See tool_state.py.
@@ -25,6 +27,7 @@ _UNFINISHED_TYPE = "UnfinishedTurnState"
 _NO_CONTEXT = "This turn is unfinished. Only the AssistantAgent of the approvals recipe loads it."
 _NO_STATE = "this is JSON, but not the state of an agent or a team."
 _USUAL_FIELDS = {"type", "version", "llm_context", "agent_states", "inner_team_state"}
+_ALWAYS_PLAIN = {str, bool, type(None)}
 
 State = Mapping[str, Any]
 Json = dict[str, Any]
@@ -175,14 +178,14 @@ def with_metadata(state: State, setups: list[Setup]) -> Json:
     return {**state, METADATA_FIELD: {"format": FORMAT, "setup": setups}}
 
 
-def serialize(document: State, *, fast: bool) -> bytes:
-    """Return the document as bytes. Raise ValueError if it would not read back equal."""
-    if document.get("type") == "AssistantAgentState":  # To save time: check_history() saw these.
-        _checked_json({**document, "llm_context": {**document["llm_context"], "messages": []}})
-        data = to_json(document, fast=fast)
-    else:
-        data = _checked_json(document)
-    check_size(len(data))
+def serialize(document: State, *, fast: bool, packer: Packer | None = None) -> bytes:
+    """Return the document as bytes. Raise ValueError if it would not read back equal.
+
+    With a `packer`, the photos are beside the bytes. They still count towards the size.
+    """
+    encode = partial(_document_as_json, fast=fast)
+    data = packer.pack(document, encode) if packer else encode(document)
+    check_size(size_with_photos(data))
     return data
 
 
@@ -194,9 +197,21 @@ def parse(data: bytes, caller: str = "restore") -> SavedState:
         raise StateError(f"{caller} takes JSON as bytes, but it was given a {kind}. {cure}")
     check_size(len(data))
     with as_state_errors("the state is empty, cut short or not JSON"):
-        state = json.loads(data)  # On bytes, this also reads a byte-order mark and UTF-16.
+        state = from_json(data)
     check_is_state(state)
     return SavedState(state)
+
+
+def packed(data: bytes) -> bytes:
+    """Return the same state in compact JSON, with its photos beside the bytes."""
+    result = Packer(earlier=data).pack(parse(data).json, _parsed_as_json)
+    check_size(size_with_photos(result))
+    return result
+
+
+def unpacked(data: bytes) -> bytes:
+    """Return the same state with its photos within the bytes, as a user's code takes it."""
+    return _parsed_as_json(parse(data).json) if isinstance(data, PackedJson) else data
 
 
 def check_is_state(value: object) -> None:
@@ -230,9 +245,43 @@ def to_json(value: object, *, fast: bool = False, allow_nan: bool = False) -> by
     return text.encode(errors="backslashreplace")
 
 
+def from_json(data: bytes) -> Any:
+    """Parse JSON, packed or not. This also reads a byte-order mark and UTF-16."""
+    return data.unpack() if isinstance(data, PackedJson) else json.loads(data)
+
+
+def _parsed_as_json(value: object) -> bytes:
+    return to_json(value, fast=True, allow_nan=True)  # A custom agent's bare state may hold a NaN.
+
+
+def _document_as_json(document: State, fast: bool) -> bytes:
+    if document.get("type") != "AssistantAgentState":
+        return _checked_json(document)
+    # To save time, this skips the messages, which check_history() has seen.
+    _checked_json({**document, "llm_context": {**document["llm_context"], "messages": []}})
+    return to_json(document, fast=fast)
+
+
 def _checked_json(document: State) -> bytes:
     """Return the document as JSON. Refuse a value that would come back from that as another."""
+    if _is_plain(document):
+        with suppress(pydantic_core.PydanticSerializationError):  # It rejects a lone surrogate.
+            return pydantic_core.to_json(document)
     data = to_json(document)
     if json.loads(data) != document:
         raise ValueError("JSON cannot carry a tuple, or a key that is not a string")
     return data
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether the value has only JSON's own types, and so is sure to come back equal."""
+    if type(value) is dict and {str}.issuperset(map(type, value)):
+        items: Iterable[Any] = value.values()
+    elif type(value) is list:
+        items = value
+    else:
+        return type(value) in (int, float) and abs(value) < 2**63  # A NaN fails this too.
+    for item in items:  # noqa: SIM110, as all() takes half as long again.
+        if type(item) not in _ALWAYS_PLAIN and not _is_plain(item):
+            return False
+    return True

@@ -221,7 +221,7 @@ async def test_each_history_is_checked_and_mended_at_any_depth(make):
     assert (await loaded.model_context.get_messages())[0].content.strip()
 
     call = {"id": "c1", "name": "weather", "arguments": "{}"}
-    stuck = data.replace(b'"content": ""', b'"content": %s' % json.dumps([call]).encode())
+    stuck = data.replace(b'"content":""', b'"content":%s' % json.dumps([call]).encode())
     with pytest.raises(StateError, match="deep's tool call c1 has no result"):
         await restore(build(make()), stuck)
     calls = AssistantMessage(content=[FunctionCall(**call)], source="deep")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import pydantic_core
 import pytest
 from autogen_core.tools import FunctionTool, StaticWorkbench
 from autogen_ext.agents.openai import OpenAIAssistantAgent
@@ -81,11 +82,11 @@ async def test_data_that_is_not_bytes_is_named(data):
         await restore(agent(), data)
 
 
-@pytest.mark.parametrize("step", ["loads", "dumps"])
-async def test_too_little_memory_is_not_blamed_on_the_state(step):
+@pytest.mark.parametrize(("module", "step"), [(json, "loads"), (pydantic_core, "to_json")])
+async def test_too_little_memory_is_not_blamed_on_the_state(module, step):
     target = agent()
     with (
-        mock.patch.object(json, step, side_effect=MemoryError),
+        mock.patch.object(module, step, side_effect=MemoryError),
         pytest.raises(StateError, match="^there is too little free memory"),
     ):
         await (restore(target, b'{"a": 1}') if step == "loads" else snapshot(target))

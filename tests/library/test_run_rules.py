@@ -162,7 +162,7 @@ async def test_ctrl_d_is_saved_and_its_count_does_not_shorten_the_next_run():
     async with session(build(hang_up), "chat") as target:
         with pytest.raises(RuntimeError, match="user input"):
             await talked(target)
-    assert '"current_turn": 1' in Path("chat").read_text()
+    assert '"current_turn":1' in Path("chat").read_text()
     async with session(build(lambda prompt: "Thanks."), "chat") as target:
         assert await speakers(target) == ["user", "a", "person"]
 

@@ -154,7 +154,7 @@ async def test_a_custom_agents_state_is_not_taken_for_an_envelope():
     assert upgrade(notebook.state) == notebook.state
     await save(notebook, "old.json")
     assert call("recipes.upgrade_state", "old.json", "new.json").stdout.startswith("Found nothing")
-    assert Path("new.json").read_bytes() == Path("old.json").read_bytes()
+    assert json.loads(Path("new.json").read_bytes()) == json.loads(Path("old.json").read_bytes())
 
 
 def test_a_full_disk_leaves_no_file_that_blocks_the_retry():

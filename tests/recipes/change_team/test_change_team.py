@@ -244,7 +244,7 @@ async def test_what_cannot_be_carried_over_is_refused(saved, make, renamed, caus
 
 async def test_bad_data_and_a_used_target_are_refused():
     data = await snapshot(old := await talked(team("ab")))
-    damaged = data.replace(b'"next_speaker_index": 1', b'"next_speaker_index": 7')
+    damaged = data.replace(b'"next_speaker_index":1', b'"next_speaker_index":7')
     for bad, cause in [
         (json.dumps(await old.save_state()).encode(), "bare state"),
         (data[:-9], "cut short"),
