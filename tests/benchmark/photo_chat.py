@@ -1,79 +1,69 @@
-"""Print what a served chat with many photos costs. docs/benchmarks.md has the table."""
+"""Print what a served chat with many photos costs. docs/benchmarks.md has the table.
 
-import asyncio
-import resource
+python tests/benchmark/photo_chat.py [OTHER_CHECKOUT]
+
+With another checkout, such as the last release, each cell also has that one's figure, and the
+ratio. Each chat has a process of its own, photo_worker.py, which needs Linux.
+"""
+
+import json
+import os
+import subprocess
 import sys
 import tempfile
-import time
+from contextlib import nullcontext
 from pathlib import Path
-from statistics import median
 
-sys.path.insert(0, str(Path(__file__).parents[2]))  # Recipes are used from the clone.
-sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "helpers")]  # Recipes are used from the clone.
 
-from autogen_agentchat.teams import RoundRobinGroupChat
-from history import agent, seconds
-from run import photo, table
+from run import number, photo, table  # noqa: E402
+from workers import POSTGRES, new_postgres  # noqa: E402
 
-from recipes.chats import Chats
-from recipes.database import db_read, open_database
-
-
-def build(user):
-    if user == "small":
-        return agent()
-    return RoundRobinGroupChat([agent("a"), agent("b")], max_turns=2)
-
-
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+ROWS = {  # Each title, with the chat and the figure that it shows.
+    "A team's text turn, s of CPU": ("team", "cpu"),
+    "One agent's text turn, s of CPU": ("agent", "cpu"),
+    "Written by a team's text turn, MB": ("team", "written"),
+    "Written by one agent's text turn, MB": ("agent", "written"),
+    "The growth of the team's peak memory, MB": ("team", "memory"),
+    "An edit of the team's first message, s": ("team", "edit"),
+    "The slowest turn of a small chat beside the team, s": ("team", "beside"),
+}
 
 
-async def small_turns(chats, goes_on):
-    times = []
-    while goes_on(len(times)):
-        due = time.perf_counter() + 0.1  # From then, so that a blocked event loop counts.
-        await asyncio.sleep(0.1)
-        await seconds(chats.send(f"chat {due}", "Hello.", user="small"))
-        times.append(time.perf_counter() - due)
-    return times
+def measure(checkout, database, who, photos):
+    """Return the figures of one chat, in a new database."""
+    server = new_postgres() if database == "PostgreSQL" else nullcontext("sqlite:///sessions.db")
+    with tempfile.TemporaryDirectory(dir=".") as folder, server as url:
+        printed = subprocess.check_output(
+            [sys.executable, ROOT / "tests" / "benchmark" / "photo_worker.py", url, who, *photos],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": str(Path(checkout).resolve())},
+        )
+    return json.loads(printed)
 
 
-async def measure(url, jpeg, count):
-    engine = await open_database(url)
-
-    async def send_photos():
-        for number in range(count):
-            await seconds(chats.send("album", f"Photo {number}.", images=[jpeg], user="large"))
-
-    async with Chats(build, engine) as chats:
-        alone, before = await small_turns(chats, lambda done: done < count), peak_bytes()
-        sending = asyncio.create_task(send_photos())
-        beside = await small_turns(chats, lambda _: not sending.done())
-        await sending
-        growth = peak_bytes() - before
-        messages = (await chats.view("album", user="large")).messages
-        assert sum(len(each.get("images", [])) for each in messages) == count
-    size = len(await db_read(engine, "album", user="large"))
-    await engine.dispose()
-    return [
-        ["The stored state, MB", f"{size / 1e6:.0f}"],
-        ["The growth of the peak memory, MB", f"{growth / 1e6:.0f}"],
-        ["Growth / state", f"{growth / size:.1f}"],
-        ["A small chat's turn alone, s", f"{median(alone):.2f}"],
-        ["Beside the photos, s", f"{median(beside):.2f}"],
-        ["The slowest of those, s", f"{max(beside):.2f}"],
-    ]
+def column(checkouts, database, photos):
+    figures = {
+        who: [measure(checkout, database, who, photos) for checkout in checkouts]
+        for who in ("team", "agent")
+    }
+    for who, name in ROWS.values():
+        ours, *others = [each[name] for each in figures[who]]
+        against = [f" against {number(theirs)}: {theirs / ours:,.1f} times" for theirs in others]
+        yield number(ours) + "".join(against)
 
 
-async def main(size=(4000, 3000), count=30):
-    jpeg = photo(size)
+def main(*others, size=(4000, 3000), count=30):
+    databases = ["SQLite", "PostgreSQL"] if POSTGRES else ["SQLite"]
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        rows = await measure(f"sqlite:///{folder}/sessions.db", jpeg, count)
-    table([f"A team of two, and {count} photos of {len(jpeg) / 1e6:.1f} MB", "Result"], rows)
+        photos = [Path(folder, f"{seed}.jpg").resolve() for seed in range(count)]
+        for seed, path in enumerate(photos):
+            path.write_bytes(photo(size, seed))
+        head = f"{count} photos of {photos[0].stat().st_size / 1e6:.1f} MB"
+        columns = [list(column([ROOT, *others], each, photos)) for each in databases]
+    table([head, *databases], zip(ROWS, *columns, strict=True))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main(*sys.argv[1:])

@@ -89,10 +89,10 @@ async def measure(kinds, size, rounds, folder):
     return {key: median(times) for key, times in samples.items()} | memory
 
 
-def photo(size):
+def photo(size, seed=0):
     """A JPEG of enlarged noise, which compresses about as a photo does."""
     coarse = (size[0] // 8, size[1] // 8)
-    dice = random.Random(0)
+    dice = random.Random(seed)
     noise = PIL.Image.frombytes("RGB", coarse, dice.randbytes(coarse[0] * coarse[1] * 3))
     noise.resize(size).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()

@@ -1,5 +1,7 @@
 """The benchmark checks what it times. No test asserts on a time."""
 
+import sys
+
 import pytest
 from compare import ratios
 from loopback import completion
@@ -52,10 +54,11 @@ def test_the_benchmarks_of_an_expiry_and_a_migration_run():
     assert all(row[1] == "200" for row in load.migration_rows(chats=200))
 
 
-async def test_the_benchmark_of_a_chat_with_photos_runs(capsys):
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_benchmark_of_a_chat_with_photos_runs(capsys):
     photo_chat = pytest.importorskip("photo_chat", reason='install ".[web]"')
-    await photo_chat.main(size=(16, 16), count=2)
-    assert "| Growth / state |" in capsys.readouterr().out
+    photo_chat.main(size=(64, 64), count=2)
+    assert "| A team's text turn, s of CPU |" in capsys.readouterr().out
 
 
 def test_a_checkout_can_be_compared_with_another():
