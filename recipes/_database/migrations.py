@@ -16,7 +16,7 @@ from .dialects import NOW, is_postgresql
 from .engine_state import state_of
 from .engines import new_engine
 from .outages import is_locked
-from .tables import HOLDS, RECORDS, REPLIES, SESSIONS, TABLES, TURNS, stored_columns
+from .tables import HOLDS, PHOTOS, RECORDS, REPLIES, SESSIONS, TABLES, TURNS, stored_columns
 
 POOL_SIZE = 15
 _IDLE_SECONDS = 60
@@ -89,8 +89,7 @@ async def _lock_out_other_workers(connection: AsyncConnection) -> None:
 
 def _migrate(connection: sql.Connection) -> None:
     version = _stored_version(connection)  # Another worker may have been first.
-    if version < 2 and (columns := stored_columns(connection, TURNS.name)):
-        _check_has_columns(TURNS.name, columns, TURNS.columns.keys())
+    _check_new_names_are_free(connection, version)
     if version == 0:
         _check_is_unversioned_and_ours(connection)
     if stored_columns(connection, SESSIONS.name):
@@ -116,6 +115,13 @@ def _stored_version(connection: sql.Connection) -> int:
             f"to {_VERSION}. Upgrade autogen-state-persistence."
         )
     return version
+
+
+def _check_new_names_are_free(connection: sql.Connection, version: int) -> None:
+    """Refuse another program's table that has the name of one which a migration adds."""
+    for table, since_version in [(TURNS, 2), (PHOTOS, 3)]:
+        if version < since_version and (columns := stored_columns(connection, table.name)):
+            _check_has_columns(table.name, columns, table.columns.keys())
 
 
 def _check_is_in_no_later_schema(connection: sql.Connection) -> None:
@@ -262,9 +268,18 @@ def _add_counts_and_calls(connection: sql.Connection) -> None:
         _alter_table(connection, RECORDS, change)
 
 
+# ---- Migration 3: from the tables of version 3.0. A chat's photos move at its next save. ----
+
+
+def _add_photos(connection: sql.Connection) -> None:
+    if not stored_columns(connection, PHOTOS.name):
+        connection.execute(CreateTable(PHOTOS))
+
+
 # Migration n stands at place n, counted from 1. Tables with no version are at version 0.
 _MIGRATIONS: list[Callable[[sql.Connection], None]] = [
     _merge_the_seven_tables,
     _add_counts_and_calls,
+    _add_photos,
 ]
 _VERSION = len(_MIGRATIONS)

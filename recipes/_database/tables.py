@@ -78,8 +78,18 @@ TURNS = _table(  # One row for each request that has not ended in an answer.
     sql.Column("words", sql.LargeBinary, nullable=False),
     sql.Column("request", sql.LargeBinary, nullable=False),
 )
+PHOTOS = _table(  # One row for each photo that a chat's saves have, or that a request has.
+    "agent_photos",
+    # The id of the request in agent_turns, or "" for a photo of the saves.
+    sql.Column("turn_id", sql.String(64), primary_key=True),
+    sql.Column("sha256", sql.String(64), primary_key=True),
+    sql.Column(
+        "revision", sql.BigInteger
+    ),  # Of the first save with the photo, for an edit to find.
+    sql.Column("file", sql.LargeBinary, nullable=False),
+)
 IS_LIVE = (TURNS.c.status == "live") & (TURNS.c.expires > NOW)  # It waits or runs.
-BESIDE_A_SESSION = (REPLIES, RECORDS, TURNS)
+BESIDE_A_SESSION = (REPLIES, RECORDS, TURNS, PHOTOS)
 
 MIGRATIONS = sql.Table(  # One row for each version that the tables have been brought to.
     "agent_migrations",

@@ -1,6 +1,5 @@
 """The fixtures of released databases, on SQLite or PostgreSQL."""
 
-import hashlib
 import shutil
 
 import sqlalchemy as sql
@@ -8,16 +7,6 @@ from support import FIXTURES
 
 RANDOM_ID = "Zq3" * 14 + "A"  # It has the form of the service's own.
 SERVED = f"/sessions/{RANDOM_ID}"
-
-
-def copy_under_a_random_id(fixture):
-    """Copy the fixture as it is, but with an id that the service takes for a chat with no owner."""
-    shutil.copy(FIXTURES / f"format-1-{fixture}.db", "sessions.db")
-    id_hash = hashlib.sha256(RANDOM_ID.encode()).hexdigest()
-    with plain_engine("").begin() as connection:
-        for table in sql.inspect(connection).get_table_names():
-            connection.exec_driver_sql(f"UPDATE {table} SET id_hash = '{id_hash}'")
-    return "sessions.db"
 
 
 def plain_engine(database):

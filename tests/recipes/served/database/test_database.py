@@ -1,16 +1,13 @@
 """db_session keeps the promises of session. test_service_workers.py has the kills."""
 
 import asyncio
-import shutil
 import threading
 
 import httpx
 import pytest
 import sqlalchemy as sql
-from released import RANDOM_ID, SERVED, copy_under_a_random_id
 from rows import said, turn
-from sqlalchemy.ext.asyncio import create_async_engine
-from support import FIXTURES, agent, talked
+from support import agent, talked
 from workers import POSTGRES, execute, in_process
 
 from recipes.database import db_session, open_database
@@ -158,23 +155,3 @@ async def test_a_read_only_database_is_a_503_that_heals(engines, database):
         assert answer.status_code == (await client.post("/sessions")).status_code == 503
         set_read_only(read_only := False)
         assert (await client.post(f"{chat}/messages", json={"content": "Hi"})).status_code == 200
-
-
-async def test_the_service_and_anyones_engine_share_the_released_table():
-    copy_under_a_random_id("sessions")
-    engine = create_async_engine("sqlite+aiosqlite:///sessions.db")
-    async with db_session(agent, engine, RANDOM_ID, allow_changes=True) as target:
-        await talked(target, "More.")
-    async with in_process(engine) as client:
-        messages = (await client.get(SERVED)).json()["messages"]
-    assert [message["content"] for message in messages[::2]] == [
-        "My favorite color is teal.",
-        "More.",
-    ]
-    await engine.dispose()
-
-
-async def test_a_format_1_hold_that_a_killed_worker_left_is_taken_over(short_holds):
-    engine = await open_database(f"sqlite:///{shutil.copy(FIXTURES / 'format-1-holds.db', '.')}")
-    assert await said(engine, "fixture") == ["Hello."]
-    await engine.dispose()

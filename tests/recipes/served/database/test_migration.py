@@ -11,6 +11,7 @@ import pytest
 import sqlalchemy as sql
 from desk import Desk
 from released import contents, install, plain_engine
+from rows import said
 from serving import listed, say, serving, turn_of
 from sqlalchemy.ext.asyncio import create_async_engine
 from support import agent, posix_only, talked, user_texts
@@ -101,7 +102,7 @@ async def test_migrated_tables_are_the_same_as_new_ones(database, fixture):
     for name in migrated:
         execute(database, f"DROP TABLE {name}")
     await migrate(url)
-    assert layout(database) == migrated and len(migrated) == 6
+    assert layout(database) == migrated and len(migrated) == 7
     if not database:  # A list of chats would read through each state.
         assert list(migrated["agent_sessions"][0])[-1] == "state"
 
@@ -121,6 +122,30 @@ async def test_the_owner_the_time_the_messages_the_key_and_the_waiting_call_surv
         assert call["may_have_run"] and (await client.post(f"{chat}/stop")).status_code == 204
         assert (await say(client, chat, "mail:slow", **key)).status_code == 409
         assert (await say(client, chat)).json() == {"reply": "Hello."}
+
+
+async def test_a_released_key_still_gets_its_answer_with_no_turn(database):
+    async with Chats(agent, install("replies", database)) as chats:
+        before = await chats.view("fixture")
+        answer = await turn_of(chats.send("fixture", "Which?", key="k"))
+        assert answer == {"reply": "Your favorite color is teal."}
+        assert await chats.view("fixture") == before
+
+
+async def test_a_released_hold_that_a_killed_worker_left_is_taken_over(database, short_holds):
+    engine = await open_database(install("holds", database))
+    assert await said(engine, "fixture") == ["Hello."]
+    await engine.dispose()
+
+
+async def test_a_released_call_that_may_have_run_can_be_denied(database):
+    url = install("chats", database)
+    execute(database, "DELETE FROM agent_holds")
+    async with Chats(lambda user: Desk().clerk(), url) as chats:
+        [call] = (await chats.view("fixture", user="ann")).pending
+        answer = await turn_of(chats.decide("fixture", {call["id"]: False}, user="ann"))
+        assert "may have taken effect" in answer["reply"]
+        assert await turn_of(chats.send("fixture", "mail:slow", key="k", user="ann")) == answer
 
 
 async def test_rows_that_describe_another_revision_or_no_chat_are_not_believed(database):
@@ -169,7 +194,7 @@ async def test_workers_that_all_found_the_old_tables_migrate_them_once(database)
     for process in processes:
         assert process.communicate(60) == ["", ""] and process.returncode == 0
         process.folder.cleanup()
-    assert execute(database, "SELECT version FROM agent_migrations") == [(2,)]
+    assert execute(database, "SELECT version FROM agent_migrations") == [(3,)]
     assert execute(database, "SELECT owner, id FROM agent_sessions") == [("ann", "fixture")]
 
 
@@ -240,12 +265,29 @@ async def test_a_column_of_the_users_own_is_named_and_not_lost(database):
     assert contents(database) == before
 
 
+async def test_another_programs_table_of_photos_is_named_and_left_alone(database):
+    url = install("chats", database, "tables-2")
+    execute(database, "CREATE TABLE agent_photos (name text)")
+    before = contents(database)
+    with pytest.raises(StateError, match="the table agent_photos is another program's"):
+        await open_database(url)
+    assert contents(database) == before
+
+
+async def test_the_tables_of_version_3_0_only_gain_the_table_of_photos(database):
+    url = install("photos", database, "tables-2")
+    before = contents(database)
+    await migrate(url)
+    added = {"agent_photos": [], "agent_migrations": [{"version": 2}, {"version": 3}]}
+    assert contents(database) == before | added
+
+
 async def test_a_database_of_a_later_version_is_refused_and_left_alone(database):
     await migrate(url := database or "sqlite:///sessions.db")
-    execute(database, "INSERT INTO agent_migrations VALUES (3)")
+    execute(database, "INSERT INTO agent_migrations VALUES (4)")
     execute(database, "DROP TABLE agent_holds")
     before = contents(database)
-    with pytest.raises(StateError, match="version 3.*Upgrade"):
+    with pytest.raises(StateError, match="version 4.*Upgrade"):
         await open_database(url)
     assert contents(database) == before
 

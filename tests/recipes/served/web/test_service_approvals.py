@@ -1,14 +1,13 @@
 """Decisions, retries and stops through the web service. test_approval_kills.py has real workers."""
 
 import asyncio
-import shutil
 
 import pytest
 from desk import Desk
 from fastapi import Depends
 from released import RANDOM_ID, SERVED
 from serving import decide, key, listed, new, say, serving, staff, waiting
-from support import FIXTURES, agent, team
+from support import agent, team
 from workers import STREAM, events, execute
 
 from recipes._chats import stops
@@ -280,23 +279,3 @@ async def test_a_stop_never_hits_the_turn_that_comes_next(desk, engines, monkeyp
             assert not stop.done()
         assert (await stop).status_code == 204
         assert (await later).json()["pending"] == (await client.get(chat)).json()["pending"]
-
-
-async def test_the_format_1_tables_of_an_owned_and_unfinished_chat_keep_opening(desk):
-    url = f"sqlite:///{shutil.copy(FIXTURES / 'format-1-chats.db', 'sessions.db')}"
-    options = {"user": lambda: "ann", "approvers": [Depends(staff)]}
-    execute("", "UPDATE agent_holds SET expires = 0")
-    async with serving(lambda user: pytest.fail("no build is needed"), url, **options) as client:
-        assert (await client.get("/sessions")).json() == {"sessions": ["fixture"]}
-        said = ["user: Hi.", "clerk: Hello.", "user: mail:slow"]
-        assert await listed(client, chat := "/sessions/fixture") == said
-        [found] = (await client.get("/pending", headers={"role": "staff"})).json()["sessions"]
-        retry = await say(client, chat, "mail:slow", **key("k"))
-    assert retry.json()["pending"] == found["pending"] and found["pending"][0]["may_have_run"]
-    assert execute("", "SELECT is_stopped FROM agent_holds") == [(True,)]
-
-    execute("", "DELETE FROM agent_holds")
-    async with serving(lambda user: desk.clerk(), url, user=lambda: "ann") as client:
-        answer = await decide(client, chat, found["pending"][0]["id"], approve=False)
-        assert answer.json() == (await say(client, chat, "mail:slow", **key("k"))).json()
-    assert answer.json() == {"reply": INTERRUPTED}

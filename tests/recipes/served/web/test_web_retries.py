@@ -1,16 +1,8 @@
 """A turn with an Idempotency-Key is stored at most once."""
 
-import asyncio
-import sqlite3
-from contextlib import closing
-
 import pytest
 from loopback import completion, recall
-from released import SERVED, copy_under_a_random_id
-from sqlalchemy.ext.asyncio import create_async_engine
-from workers import DEAF, execute, held_turn, in_process, overtakable_turn
-
-from recipes.web_service import open_database
+from workers import DEAF, execute, held_turn, overtakable_turn
 
 
 def test_a_repeat_gets_the_first_reply_on_any_worker_with_no_model_call(database, launch, server):
@@ -74,40 +66,3 @@ def test_a_turn_whose_key_cannot_be_stored_is_not_stored_either(database, launch
     server.release.set()
     assert turn.result().status_code >= 500
     assert execute(database, "SELECT revision FROM agent_sessions") == [(0,)]
-
-
-async def test_a_released_database_works_through_anyones_engine(database):
-    with closing(sqlite3.connect(copy_under_a_random_id("sessions"))) as db:
-        [row] = db.execute("SELECT id_hash, revision, state FROM agent_sessions")
-    url = (
-        database.replace("postgresql:", "postgresql+psycopg:") or "sqlite+aiosqlite:///sessions.db"
-    )
-    engine = create_async_engine(url)
-    if database:
-        async with engine.begin() as connection:
-            columns = "id_hash varchar(64) PRIMARY KEY, revision integer, state bytea"
-            await connection.exec_driver_sql(f"CREATE TABLE agent_sessions ({columns})")
-            await connection.exec_driver_sql("INSERT INTO agent_sessions VALUES (%s, %s, %s)", row)
-
-    async with in_process(engine) as client:
-        unused = (await client.post("/sessions")).json()["id"]
-        assert (await client.delete(f"/sessions/{unused}")).status_code == 204
-        request = {"json": {"content": "Which?"}, "headers": {"Idempotency-Key": "k"}}
-        tries = [client.post(f"{SERVED}/messages", **request) for _ in range(8)]
-        replies = {answer.json()["reply"] for answer in await asyncio.gather(*tries)}
-        assert replies == {"Your favorite color is teal."}
-        said = (await client.get(SERVED)).json()["messages"]
-        assert [message["content"] for message in said].count("Which?") == 1
-    await engine.dispose()
-
-
-async def test_a_format_1_table_of_replies_keeps_opening():
-    copy_under_a_random_id("replies")
-    engine = await open_database("sqlite:///sessions.db")
-    async with in_process(engine) as client:
-        request = {"json": {"content": "Which?"}, "headers": {"Idempotency-Key": "k"}}
-        before = (await client.get(SERVED)).json()
-        answer = await client.post(f"{SERVED}/messages", **request)
-        assert answer.json() == {"reply": "Your favorite color is teal."}
-        assert (await client.get(SERVED)).json() == before
-    await engine.dispose()

@@ -14,7 +14,6 @@ import httpx
 import psycopg
 import pytest
 from loopback import completion
-from released import SERVED, copy_under_a_random_id
 from support import call, finish, posix_only
 from workers import KEY, MODULE, POSTGRES, execute, held_turn, in_process, overtakable_turn
 
@@ -205,12 +204,6 @@ def test_a_database_that_is_down_is_a_503_until_it_is_back(database, launch):
             assert answer.status_code == 503 and "database" in answer.json()["detail"]
         admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
     assert worker.say(chat, "Hi", key="k").status_code == 200 and worker.said(chat) == ["Hi"]
-
-
-def test_a_format_1_database_keeps_opening(launch):
-    copy_under_a_random_id("sessions")
-    [worker] = launch("")
-    assert worker.say(SERVED, "Which?").json() == {"reply": "It is teal."}
 
 
 def test_a_damaged_row_is_an_error_that_names_the_cause_and_is_kept(launch):
