@@ -5,6 +5,7 @@ To follow one save, read these in order:
     session.py          session, save and load: a conversation in a file
     files.py            the file's lock, and a write that a crash cannot break
     block.py            what every store does around its `async with` block
+    ended_runs.py       the saves between two runs, and at an exit
     snapshot.py         snapshot and restore: a conversation as bytes
     live_tree.py        an agent or a team, and all agents and teams within it
     saved_tree.py       the stored format, and a view of a saved state

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from autogen_agentchat.agents import AssistantAgent, MessageFilterAgent, SocietyOfMindAgent
+from autogen_agentchat.agents import (
+    AssistantAgent,
+    CodeExecutorAgent,
+    MessageFilterAgent,
+    SocietyOfMindAgent,
+)
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat, SelectorGroupChat
 from autogen_core.memory import ListMemory
 
 from .autogen_internals import agents, teams
-from .autogen_internals.classes import kinds
+from .autogen_internals.classes import HOSTED, WITH_A_HOSTED_THREAD, kinds
+from .autogen_internals.hosted_agents import instructions_of
 from .autogen_internals.memories import memories_of
 from .autogen_internals.workbenches import (
     runner_of,
@@ -41,7 +47,6 @@ class ExtraState:
     holder: object
     save: Callable[[], Awaitable[Any]]
     load: Callable[[Any], Awaitable[None]]
-    may_be_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,11 +112,11 @@ class Node:
 
     @property
     def prompt(self) -> str | None:
-        if isinstance(self.target, AssistantAgent):
+        if isinstance(self.target, AssistantAgent | CodeExecutorAgent):
             return agents.system_prompt_of(self.target)
         if isinstance(self.target, SelectorGroupChat):
             return teams.selector_prompt_of(self.target)
-        return agents.instructions_of(self.target) if "OpenAIAgent" in kinds(self.target) else None
+        return instructions_of(self.target) if kinds(self.target) & HOSTED else None
 
     @cached_property
     def memories(self) -> dict[str, ListMemory]:
@@ -125,7 +130,7 @@ class Node:
     @property
     def has_a_hosted_thread(self) -> bool:
         """Return whether a service keeps its messages, so that a state holds only their address."""
-        return bool(kinds(self.target) & {"AzureAIAgent", "OpenAIAssistantAgent"})
+        return bool(kinds(self.target) & WITH_A_HOSTED_THREAD)
 
     def walk(self, enters: Callable[["Node"], bool] = lambda _: True) -> Iterator["Node"]:
         """Yield this node and, if `enters` agrees, each one within it, at any depth."""

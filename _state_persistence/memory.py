@@ -8,17 +8,17 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from autogen_core.memory import ListMemory, MemoryContent, MemoryMimeType
 
 from .errors import StateError, as_state_errors
-from .identity_dict import IdentityDict
 from .live_tree import Node
+from .object_notes import notes_on
 from .repair import without_surrogates
 from .saved_tree import SavedState, Setup
+from .unsavable_values import naming_the_unsavable_value
 
 _HEADING = "\nRelevant memory content (in chronological order):\n"  # As ListMemory writes it.
 _MIME_TYPES = {str(each): each for each in MemoryMimeType}
@@ -34,29 +34,25 @@ class SavedMemory:
 
 
 @dataclass
-class _FactsFromBuild:
-    original: list[MemoryContent]  # The very list. Other conversations may have it too.
+class FactsFromBuild:
+    """The facts that a memory had when build() returned."""
+
+    owner: str  # The agent's name.
+    memory: ListMemory
+    original: list[MemoryContent]  # The list object itself. Other conversations may have it too.
     hashes: list[str]
-
-
-_GIVEN: IdentityDict[list[str]] = IdentityDict()  # For each that a block or a restore has filled.
-_FROM_BUILD: IdentityDict[_FactsFromBuild | None] = IdentityDict()  # Only while the block is open.
 
 
 # ---- A save and a load ----
 
 
-def pack_memories(owner: str, memories: dict[str, ListMemory]) -> Setup:
+def pack_memories(memories: dict[str, ListMemory]) -> Setup:
     """Return the fields of a setup that hold these memories."""
-    facts, given = {}, {}
+    facts = {}
+    given = {}
     for name, memory in memories.items():
-        if (built := _FROM_BUILD.get(memory)) and _hashes(built.original) != built.hashes:
-            raise StateError(
-                f"the list that {owner}'s memory {name} was built with has changed during the "
-                "block, but the memory has its own copy. Use memory.add, or make a new list."
-            )
         facts[name] = list(map(_pack, memory.content))
-        if hashes := _GIVEN.get(memory):
+        if hashes := notes_on(memory).given_facts:
             given[name] = hashes
     return {"memory": facts, "given": given} if given else {"memory": facts}
 
@@ -72,49 +68,68 @@ def unpack_memories(setup: Setup) -> dict[str, SavedMemory]:
 
 
 def saved_memory_of(memory: ListMemory) -> SavedMemory:
-    return SavedMemory(memory.content, _GIVEN.get(memory) or [])
+    return SavedMemory(memory.content, notes_on(memory).given_facts or [])
 
 
 def fill_memory(memory: ListMemory, saved: SavedMemory) -> None:
     memory.content = saved.facts  # Never in place: other conversations may have that list.
-    _GIVEN.set(memory, saved.given)
+    notes_on(memory).given_facts = saved.given
 
 
 # ---- Within a block ----
 
 
-@contextmanager
-def copying_given_facts(tree: Node) -> Iterator[list[ListMemory]]:
-    """Give each memory its own copy of what build() gave it, and yield those memories.
+def copy_given_facts(tree: Node) -> list[FactsFromBuild]:
+    """Give each memory its own copy of what build() gave it, and return those facts.
 
-    One that was filled before is left out, since it holds the conversation's own facts.
+    A memory that was filled before is left out, since it holds the conversation's own facts.
     """
-    fresh = []
-    try:
-        for memory in [each for node in tree.with_all_saved() for each in node.memories.values()]:
-            if _GIVEN.get(memory) is None:
-                with as_state_errors(f"the memory {memory.name} would not come back"):
-                    built = _FactsFromBuild(memory.content, _hashes(memory.content))
-                fill_memory(memory, SavedMemory(list(map(_copy, built.original)), built.hashes))
-                _FROM_BUILD.set(memory, built)
-                fresh.append(memory)
-        yield fresh
-    finally:
-        for memory in fresh:
-            _FROM_BUILD.set(memory, None)
+    found = []
+    for node in tree.with_all_saved():
+        for memory in node.memories.values():
+            if notes_on(memory).given_facts is None:
+                found.append(_copy_facts(node.name, memory))
+    return found
 
 
-def update_facts(memory: ListMemory, *, allow_changes: bool) -> None:
+def _copy_facts(owner: str, memory: ListMemory) -> FactsFromBuild:
+    name = f"{owner}'s memory {memory.name}"
+    original = memory.content
+    with (
+        as_state_errors(f"{name} would not come back"),
+        naming_the_unsavable_value(lambda: [(name, list(map(_pack, original)))]),
+    ):
+        hashes = _hashes(original)
+    fill_memory(memory, SavedMemory(list(map(_copy, original)), hashes))
+    return FactsFromBuild(owner, memory, original, hashes)
+
+
+def check_original_lists(facts_from_build: list[FactsFromBuild]) -> None:
+    """Refuse a change to the list that a memory was built with, since no save would hold it."""
+    for given in facts_from_build:
+        with as_state_errors(f"the memory {given.memory.name} would not come back"):
+            has_changed = _hashes(given.original) != given.hashes
+        if has_changed:
+            raise StateError(
+                f"the list that {given.owner}'s memory {given.memory.name} was built with has "
+                "changed during the block, but the memory has its own copy. Use memory.add, or "
+                "make a new list."
+            )
+
+
+def update_facts(given: FactsFromBuild, *, allow_changes: bool) -> None:
     """Bring the given facts of a loaded memory up to date.
 
     Some programs give facts only to a new chat, so to give none counts only with `allow_changes`.
     """
-    given, earlier = _FROM_BUILD.get(memory), _GIVEN.get(memory) or []
-    if not given or earlier == given.hashes or not (given.hashes or allow_changes):
+    memory = given.memory
+    earlier = notes_on(memory).given_facts or []
+    if earlier == given.hashes or not (given.hashes or allow_changes):
         return
     offered = dict(zip(given.hashes, given.original, strict=False))
     leaving = Counter(each for each in earlier if each not in offered)
-    facts, known = [], set(earlier)
+    facts = []
+    known = set(earlier)
     for fact, its_hash in zip(memory.content, _hashes(memory.content), strict=True):
         known.add(its_hash)
         if leaving[its_hash]:  # A further copy is one that the conversation added.
@@ -156,9 +171,11 @@ def remove_from_events(saved: SavedState, removed: dict[str, set[str]]) -> None:
 def _listed(text: str, known: set[str]) -> Iterator[str]:
     """Yield the facts of a numbered list. A known one may have numbered lines of its own."""
     with_lines = sorted((fact for fact in known if "\n" in fact), key=len, reverse=True)
-    start, number = len(_HEADING), 1
+    start = len(_HEADING)
+    number = 1
     while start < len(text):
-        start, number = start + len(f"{number}. "), number + 1
+        start += len(f"{number}. ")
+        number += 1
         whole = next((fact for fact in with_lines if text.startswith(f"{fact}\n", start)), "")
         following = text.find(f"\n{number}. ", start + len(whole))
         end = len(text) - 1 if following == -1 else following

@@ -1,108 +1,138 @@
-"""Refuse an agent, a model context or a memory of the user's own class that would lose data.
+"""Refuse an object of the user's own class that would lose data.
 
-If such an object has no save_state of its own, its plain data must not change during a block.
+A block watches each such agent, model context, memory, tool and workbench, unless its class saves
+itself. Its data must not change during the block. plain_data.py says what counts as data.
 """
 
-import copy
-import dataclasses
-from collections import deque
+import threading
 from collections.abc import Iterator
-from datetime import date, time, timedelta
-from enum import Enum
-from numbers import Number
-from pathlib import PurePath
-from types import MemberDescriptorType, SimpleNamespace
-from typing import Any
-from uuid import UUID
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from autogen_agentchat.agents import BaseChatAgent, UserProxyAgent
-from autogen_agentchat.base import ChatAgent, Team
-from autogen_core.memory import ListMemory
 from autogen_core.model_context import ChatCompletionContext
-from autogen_core.models import ChatCompletionClient
-from pydantic import BaseModel
 
-from .autogen_internals.classes import attributes_set_by, can_have_extras, inherits, is_the_users
+from .autogen_internals.classes import can_have_extras, inherits, is_the_users, is_written_by_user
 from .autogen_internals.contexts import model_context_of
 from .autogen_internals.memories import memories_of
+from .autogen_internals.workbenches import shown_name_of, tools_of, workbenches_of
 from .errors import StateError
-from .identity_dict import IdentityDict
-from .live_tree import Node
+from .live_tree import ExtraState, Node
+from .object_notes import is_saved_by_an_open_block, notes_on
+from .plain_data import not_saved_of, own_attributes_of, plain_data_of
 
-_MAX_ITEMS = 1_000  # A larger container is compared by its length.
-_VALUES = (str, bytes, bytearray, Number, date, time, timedelta, Enum, PurePath, UUID)
-_RECORDS = (BaseModel, SimpleNamespace, ListMemory, ChatCompletionContext)
-_SETTINGS = ("saves_full_state", "not_saved", "component_config_schema")
-_AT_THE_START: IdentityDict[dict[str, object] | None] = IdentityDict()  # While a block is open.
+_LOCK = threading.Lock()  # Blocks in several threads can share an object.
+
+
+@dataclass
+class _Watched:
+    """An object of the user's own class that nothing saves."""
+
+    name: str
+    value: object
+
+    def changed_attributes(self) -> list[str]:
+        before = notes_on(self.value).baseline
+        if before is None:
+            return []
+        now = _values_by_attribute(self.value)
+        names = [name for name in before | now if name not in not_saved_of(self.value)]
+        return [name for name in names if before.get(name) != now.get(name)]
+
+    def cure(self, attributes: list[str]) -> str:
+        not_saved = (*not_saved_of(self.value), *attributes)
+        return (
+            f"Give the class {type(self.value).__name__} a save_state and a load_state. If that "
+            f"may be lost, set not_saved = {not_saved} on the class."
+        )
+
+
+# ---- Within a block ----
+
+
+@contextmanager
+def watching_own_classes(tree: Node) -> Iterator[None]:
+    """Count this block for each watched object. Refuse one that another block has changed.
+
+    An object has one baseline for all of its open blocks. If it has changed, it keeps that baseline
+    afterwards, since it may hold a person's words.
+    """
+    watched = _watched_in(tree)
+    with _LOCK:
+        for each in watched:
+            _check_is_unused(each)
+            _check_holds_no_unsaved_agent(each, tree)
+        for each in watched:
+            notes_on(each.value).open_blocks += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            for each in watched:
+                notes = notes_on(each.value)
+                notes.open_blocks -= 1
+                if not notes.open_blocks and not each.changed_attributes():
+                    notes.baseline = None  # The program may change it between two blocks.
+
+
+def note_baselines(tree: Node) -> None:
+    """Note the data of each watched object, now that its conversation is loaded."""
+    for each in _watched_in(tree):
+        with _LOCK:
+            notes = notes_on(each.value)
+            if notes.open_blocks and notes.baseline is None:
+                notes.baseline = _values_by_attribute(each.value)
+
+
+def check_unchanged(tree: Node) -> None:
+    """Refuse a watched object whose data differs from its baseline."""
+    for each in _watched_in(tree):
+        if changed := each.changed_attributes():
+            fault = f"{each.name} has changed its {', '.join(changed)}, which would be lost."
+            raise StateError(f"{fault} {each.cure(changed)}")
+
+
+def _check_is_unused(watched: _Watched) -> None:
+    if changed := watched.changed_attributes():
+        raise StateError(
+            f"{watched.name} belongs to another conversation, or to a run that was not saved: "
+            f"its {', '.join(changed)} changed there. Make it inside build(). "
+            f"{watched.cure(changed)}"
+        )
+
+
+def _check_holds_no_unsaved_agent(watched: _Watched, tree: Node) -> None:
+    in_the_tree = {id(node.target) for node in tree.walk()}
+    for attribute, data in plain_data_of(watched.value).items():
+        for agent in data.agents:
+            if id(agent) not in in_the_tree and not is_saved_by_an_open_block(agent):
+                fault = f"{watched.name} holds {agent.name} in {attribute}, and nothing saves that."
+                raise StateError(f"{fault} {watched.cure([attribute])}")
+
+
+def _values_by_attribute(value: object) -> dict[str, list[object]]:
+    return {name: data.values for name, data in plain_data_of(value).items()}
+
+
+# ---- Outside a block, where there is no baseline ----
+
+
+def check_savable(tree: Node) -> None:
+    """Refuse an object that no block watches, if it has attributes and is made to remember."""
+    for each in _watched_in(tree):
+        if notes_on(each.value).open_blocks or not _may_remember(each.value):
+            continue
+        if attributes := own_attributes_of(each.value):
+            raise StateError(
+                f"{each.name} has no save_state, so its attribute {attributes[0]} would be lost. "
+                f"Give the class {type(each.value).__name__} a save_state and a load_state. If it "
+                "remembers nothing, set saves_full_state = True on it."
+            )
 
 
 def saves_full_state(value: object) -> bool:
     """Return whether its class says that its own state leaves nothing out."""
     return bool(getattr(value, "saves_full_state", False))
-
-
-def users_objects_of(node: Node) -> Iterator[tuple[str, Any]]:
-    """Yield the agent, its context and its memories, if the user's class has no save_state."""
-    owner = f"{node.name}'s"
-    found = [] if node.is_team else [(node.name, node.target)]
-    # A selector's context is not saved, as AutoGen adds the team's messages to it again.
-    context, memories = model_context_of(node.target), memories_of(node.target)
-    if context is not None and can_have_extras(node.target):
-        found.append((f"{owner} model context", context))
-    found += [(f"{owner} memory {type(each).__name__}", each) for each in memories]
-    for name, value in found:
-        classes = type(value).__mro__
-        saver = next((kind for kind in classes if "save_state" in vars(kind)), None)
-        saves_itself = saver and is_the_users(saver) and hasattr(value, "load_state")
-        if is_the_users(type(value)) and not saves_itself:
-            yield name, value
-
-
-def check_savable(tree: Node) -> None:
-    """Refuse each such object whose data has changed, or that is made to remember something."""
-    for node in tree.with_all_saved():
-        for name, value in users_objects_of(node):
-            if changed := _changed_attributes(value):
-                fault = f"{name} has changed its {', '.join(changed)}, which would be lost."
-                raise StateError(f"{fault} {_cure(value, changed)}")
-            if _may_remember(value) and (attributes := _own_attributes(value)):
-                raise StateError(
-                    f"{name} has no save_state, so its attribute {attributes[0]} would be lost. "
-                    f"Give the class {type(value).__name__} a save_state and a load_state. If it "
-                    "remembers nothing, set saves_full_state = True on it."
-                )
-
-
-def start_comparing(tree: Node) -> None:
-    """Note each such object's data. Refuse one that holds an agent or a team which nobody saves."""
-    known = {id(node.target) for node in tree.walk()}
-    for node in tree.with_all_saved():
-        for name, value in users_objects_of(node):
-            _AT_THE_START.set(value, _plain_data(value))
-            for attribute in _own_attributes(value):
-                within: dict[int, Any] = {}
-                _comparable(getattr(value, attribute, None), within)
-                for inner in within.values():
-                    is_unknown = isinstance(inner, ChatAgent | Team) and id(inner) not in known
-                    if is_unknown and not isinstance(inner, UserProxyAgent):
-                        fault = f"{name} holds {inner.name} in {attribute}, and nothing saves that."
-                        raise StateError(f"{fault} {_cure(value, [attribute])}")
-
-
-def stop_comparing(tree: Node) -> list[object]:
-    """Return the objects whose data has changed since start_comparing()."""
-    values = [value for node in tree.with_all_saved() for _name, value in users_objects_of(node)]
-    changed = list(filter(_changed_attributes, values))
-    for value in values:
-        _AT_THE_START.set(value, None)
-    return changed
-
-
-def _cure(value: object, attributes: list[str]) -> str:
-    return (
-        f"Give the class {type(value).__name__} a save_state and a load_state. If that may be "
-        f"lost, set not_saved = {(*_not_saved(value), *attributes)} on the class."
-    )
 
 
 def _may_remember(value: object) -> bool:
@@ -116,66 +146,45 @@ def _may_remember(value: object) -> bool:
     return isinstance(value, BaseChatAgent) and inherits(value, BaseChatAgent.save_state)
 
 
-def _changed_attributes(value: object) -> list[str]:
-    if (before := _AT_THE_START.get(value)) is None:
+# ---- Which objects are watched ----
+
+
+def _watched_in(tree: Node) -> list[_Watched]:
+    found = []
+    for node in tree.with_all_saved():
+        found += _agent_and_its_memories(node)
+        found += _unsaved_tools(node)
+    return [each for each in found if is_the_users(type(each.value))]
+
+
+def _agent_and_its_memories(node: Node) -> list[_Watched]:
+    """Return the agent, its context and its memories, except those that save themselves."""
+    found = [] if node.is_team else [_Watched(node.name, node.target)]
+    context = model_context_of(node.target)
+    # A selector's context is not saved, as AutoGen adds the team's messages to it again.
+    if context is not None and can_have_extras(node.target):
+        found.append(_Watched(f"{node.name}'s model context", context))
+    for memory in memories_of(node.target):
+        found.append(_Watched(f"{node.name}'s memory {type(memory).__name__}", memory))
+    return [each for each in found if not _saves_itself(each.value)]
+
+
+def _unsaved_tools(node: Node) -> list[_Watched]:
+    """Return the agent's workbenches and tools, except those that are saved."""
+    agent = node.target
+    says_so_itself = saves_full_state(agent) and is_written_by_user(agent, "saves_full_state")
+    if says_so_itself and _saves_itself(agent):
         return []
-    now = _plain_data(value)
-    return [name for name in before | now if before.get(name) != now.get(name)]
+    saved = {id(each.holder) for each in node.extras.values() if isinstance(each, ExtraState)}
+    found = []
+    for workbench in workbenches_of(agent):
+        if id(workbench) in saved:
+            continue
+        found.append(_Watched(f"{node.name}'s workbench {type(workbench).__name__}", workbench))
+        for tool in tools_of(workbench):
+            found.append(_Watched(f"{node.name}'s tool {shown_name_of(tool, workbench)}", tool))
+    return [each for each in found if id(each.value) not in saved]
 
 
-def _plain_data(value: object) -> dict[str, object]:
-    data = {name: getattr(value, name, None) for name in _own_attributes(value)}
-    return {
-        name: _comparable(each, {})
-        for name, each in data.items()
-        if not (name.startswith("_") and isinstance(each, bool))  # Such as _connected.
-    }
-
-
-def _comparable(value: Any, within: dict[int, Any]) -> object:
-    """Return a copy of the plain data, with None for any other object. `within` gets each one."""
-    if isinstance(value, _VALUES):
-        return repr(value) if value != value else copy.copy(value)  # A NaN equals nothing.
-    if id(value) in within:
-        return None
-    within[id(value)] = value
-    if isinstance(value, _RECORDS) or dataclasses.is_dataclass(type(value)):
-        names = vars(value) if hasattr(value, "__dict__") else value.__slots__
-        value = {name: getattr(value, name) for name in names}
-    if not isinstance(value, dict | list | tuple | set | frozenset | deque):
-        return None
-    if len(value) > _MAX_ITEMS:
-        return len(value)
-    items = value.items() if isinstance(value, dict) else value
-    return [_comparable(each, within) for each in items]
-
-
-def _own_attributes(value: object) -> list[str]:
-    """Return the names of the attributes that could remember something.
-
-    Those of its classes count too: after `count = 0` there, a turn can do `self.count += 1`.
-    """
-    names, skipped = list(getattr(value, "__dict__", ())), {*_SETTINGS, *_not_saved(value)}
-    for kind in type(value).__mro__:
-        if is_the_users(kind):
-            names += [name for name, default in vars(kind).items() if _is_variable(name, default)]
-        else:
-            skipped |= attributes_set_by(kind)
-    return [
-        name
-        for name in dict.fromkeys(names)
-        if name not in skipped and not isinstance(getattr(value, name, None), ChatCompletionClient)
-    ]
-
-
-def _not_saved(value: object) -> tuple[str, ...]:
-    names = getattr(value, "not_saved", ())
-    return (names,) if isinstance(names, str) else tuple(names)  # People forget the comma.
-
-
-def _is_variable(name: str, default: object) -> bool:
-    """Return False for what a class body has as a constant, a method or a property."""
-    if name.isupper() or name.startswith("__"):
-        return False
-    is_slot = isinstance(default, MemberDescriptorType)
-    return is_slot or not (callable(default) or hasattr(default, "__get__"))
+def _saves_itself(value: object) -> bool:
+    return is_written_by_user(value, "save_state") and hasattr(value, "load_state")

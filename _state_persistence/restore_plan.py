@@ -79,13 +79,22 @@ class Plan:
     lost: list[Place] = field(default_factory=list)  # The next save would erase their data.
     new: list[Place] = field(default_factory=list)  # Nothing was saved for these.
 
-    def add(self, pair: Pair) -> None:
-        """Find a place for each memory and each extra that was saved for this one node."""
-        if pair.setup:
-            self._add_memories(pair.node, unpack_memories(pair.setup))
-        self._add_extras(pair.node, pair.extras)
+    @classmethod
+    def of(cls, pairs: list[Pair]) -> "Plan":
+        """Find a place for each memory and each extra that was saved."""
+        plan = cls()
+        for pair in pairs:
+            if pair.setup:
+                plan.add_memories(pair.node, unpack_memories(pair.setup))
+            plan.add_extras(pair.node, pair.extras)
+        return plan
 
-    def _add_memories(self, node: Node, memories: dict[str, SavedMemory]) -> None:
+    def states(self) -> dict[int, Any]:
+        """Return the saved state of each extra and sub-agent, by the id() of what loads it."""
+        placements = [*self.extras.values(), *self.sub_agents.values()]
+        return {id(each.into): each.saved for each in placements}
+
+    def add_memories(self, node: Node, memories: dict[str, SavedMemory]) -> None:
         for name, saved in memories.items():
             placement = Placement(node.memories.get(name), saved, Place("memory", name, node.name))
             if name in node.memories:
@@ -94,14 +103,15 @@ class Plan:
                 self.lost.append(placement.place)
         self.new += [Place("memory", n, node.name) for n in node.memories if n not in memories]
 
-    def _add_extras(self, node: Node, states: Json) -> None:
+    def add_extras(self, node: Node, states: Json) -> None:
         matches = match_labels(states, node.extras)
         for label, state in states.items():
             if label not in matches.values() and holds_data(state):
                 self.lost.append(Place.of(label, node.name))
         self.new += [Place.of(label, node.name) for label in node.extras if label not in matches]
         for label, earlier in matches.items():
-            extra, saved = node.extras[label], states[earlier]
+            extra = node.extras[label]
+            saved = states[earlier]
             placement = Placement(extra, saved, Place.of(earlier, node.name))
             if isinstance(extra, Node):
                 self._put(self.sub_agents, extra.target, placement)
@@ -144,9 +154,15 @@ class UnknownFields:
         return [Place("field", name, self.owner) for name in self.names if name not in own]
 
 
-async def unknown_fields(pair: Pair) -> list[UnknownFields]:
-    """Return the fields that the node or its model context may have no place for."""
-    node, target, found = pair.node, pair.node.target, []
+async def unknown_fields(pairs: list[Pair]) -> list[UnknownFields]:
+    """Return the fields that a node or its model context may have no place for."""
+    return [fields for pair in pairs for fields in await _unknown_fields_of(pair)]
+
+
+async def _unknown_fields_of(pair: Pair) -> list[UnknownFields]:
+    node = pair.node
+    target = node.target
+    found = []
     # A load_state() of the user's own may read a field under a name that it does not write.
     if pair.setup and is_autogens(target.load_state):
         unusual = {name: pair.saved.json[name] for name in pair.saved.unusual_fields}

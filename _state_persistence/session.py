@@ -18,6 +18,7 @@ async def session(
 ) -> AsyncIterator[AnyTarget]:
     """Yield build() with the file loaded, and save it if the block ends without an error.
 
+    The block also saves before each further run, and when it is left on purpose, as with Ctrl-C.
     `build` makes a fresh agent or team. A file that does not exist starts a new conversation.
     Another block on the same file waits for this one. With `allow_changes`, a prompt or a tool may
     differ from the saved one. Raise StateError if the file cannot be resumed or saved exactly,
@@ -26,7 +27,9 @@ async def session(
     path = Path(path).resolve()
     async with files.locked(path, Path(f"{path}.lock")):
         tree = await build_tree(build)
-        async with open_block(tree, _FileStore(path), allow_changes=allow_changes):
+        async with open_block(
+            tree, _FileStore(path), allow_changes=allow_changes, keeps_ended_runs=True
+        ):
             yield tree.target
 
 

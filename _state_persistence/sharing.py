@@ -1,6 +1,6 @@
 """The rule for sharing: an object whose state we save belongs to one conversation.
 
-One that was made outside build() would carry one user's words into the next user's chat.
+An object that was made outside build() would carry one user's words into the next user's chat.
 """
 
 import threading
@@ -10,24 +10,17 @@ from dataclasses import dataclass
 
 from autogen_agentchat.agents import BaseChatAgent
 
-from .autogen_internals.classes import inherits, is_autogens, is_the_users
+from .autogen_internals.classes import inherits, is_autogens, is_the_users, kinds
 from .autogen_internals.contexts import model_context_of
 from .errors import BUILD_IT, IF_STATELESS, StateError
-from .identity_dict import IdentityDict
 from .live_tree import ExtraState, Node, Place, Target
-from .own_classes import stop_comparing, users_objects_of
+from .object_notes import Claim, OwnBlock, is_saved_by_an_open_block, notes_on
 
 _MAKE_IT = "Make it inside build()."
 _FOR_A_MEMORY = f"{_MAKE_IT} For facts that all chats get, use ListMemory(memory_contents=FACTS)."
+_FOR_REDIS = f"{_MAKE_IT} For facts that all chats share, wrap it in a Memory class of your own."
 _FOR_A_SUB_AGENT = "A sub-agent with a block of its own serves only one. Give each its own."
-
-
-@dataclass
-class _Claim:
-    """A block's use of some objects for its conversation."""
-
-    conversation: object
-    is_open: bool = True
+_LOCK = threading.Lock()  # Blocks in several threads can get the same object.
 
 
 @dataclass
@@ -40,66 +33,46 @@ class OwnedObject:
     save: Callable[[], Awaitable[object]] | None = None  # Returns what it holds.
 
 
-@dataclass
-class _OwnBlock:
-    """The last block that had a target as its own.
-
-    An outer conversation that has this target in a tool claims this note, and not the target.
-    """
-
-    claim: _Claim
-
-
-_LAST_CLAIMS: IdentityDict[_Claim] = IdentityDict()
-_OWN_BLOCKS: IdentityDict[_OwnBlock] = IdentityDict()
-_STORED: IdentityDict[bool] = IdentityDict()  # Whether a block that had it has loaded or saved it.
-_LOCK = threading.Lock()
-
-
 @contextmanager
 def claimed(tree: Node, conversation: object) -> Iterator[None]:
-    """Mark the tree's objects as this conversation's. Refuse any that another one has."""
-    new, objects = _Claim(conversation), owned_objects_in(tree)
+    """Mark the tree's objects as this conversation's. Refuse an object of another conversation."""
+    claim = Claim(conversation)
+    objects = owned_objects_in(tree)
     with _LOCK:
         for each in objects:
-            last = _LAST_CLAIMS.get(each.value)
+            last = notes_on(each.value).last_claim
             if last and (last.is_open or last.conversation != conversation):
                 raise StateError(f"{each.name} belongs to another conversation. {each.cure}")
         for each in objects:
-            _LAST_CLAIMS.set(each.value, new)
-        own = _OWN_BLOCKS.get(tree.target) or _OwnBlock(new)
-        own.claim = new
-        _OWN_BLOCKS.set(tree.target, own)
+            notes_on(each.value).last_claim = claim
+        notes = notes_on(tree.target)
+        notes.own_block = notes.own_block or OwnBlock(claim)
+        notes.own_block.claim = claim
     try:
         yield
     finally:
-        for value in stop_comparing(tree):  # It holds this conversation's words from now on.
-            _LAST_CLAIMS.set(value, new)
-        new.is_open = False
+        claim.is_open = False
 
 
 def note_use(tree: Node, is_stored: bool) -> None:
     """Note that a block has the tree's objects, and whether their data is in its store."""
-    extras = [extra for node in tree.with_all_saved() for extra in node.extras.values()]
-    values = [extra.holder for extra in extras if isinstance(extra, ExtraState)]
-    for value in values + [each.value for each in owned_objects_in(tree)]:
-        _STORED.set(value, is_stored or was_stored(value))
+    for each in owned_objects_in(tree):
+        notes = notes_on(each.value)
+        notes.was_in_a_block = True
+        notes.was_stored |= is_stored
 
 
 def was_in_a_block(value: object) -> bool:
-    return _STORED.get(value) is not None
-
-
-def was_stored(value: object) -> bool:
-    return bool(_STORED.get(value))
+    return notes_on(value).was_in_a_block
 
 
 def has_own_block(sub_agent: Target) -> bool:
     """Return whether another block saves this sub-agent."""
-    if (own := _OWN_BLOCKS.get(sub_agent)) is None:
+    own_block = notes_on(sub_agent).own_block
+    if own_block is None:
         return False
-    outer = _LAST_CLAIMS.get(own)  # An outer block goes by how things were when it opened.
-    return own.claim.is_open or (outer is not None and outer.is_open)
+    # An open outer block goes by how things were when it opened.
+    return own_block.claim.is_open or is_saved_by_an_open_block(own_block)
 
 
 # ---- The objects ----
@@ -111,8 +84,10 @@ def owned_objects_in(tree: Node) -> list[OwnedObject]:
 
 
 def _owned_by(node: Node) -> Iterator[OwnedObject]:
-    target, owner = node.target, f"{node.name}'s"
-    if (context := model_context_of(target)) is not None:
+    target = node.target
+    owner = f"{node.name}'s"
+    context = model_context_of(target)
+    if context is not None:
         yield OwnedObject(context, f"{owner} model context", BUILD_IT)
     if not inherits(target, BaseChatAgent.save_state):
         is_custom = not is_autogens(target.save_state) and is_the_users(type(target))
@@ -121,14 +96,17 @@ def _owned_by(node: Node) -> Iterator[OwnedObject]:
     for name, memory in node.memories.items():
         yield OwnedObject(memory, f"{owner} memory {name}", _FOR_A_MEMORY)
     for label, extra in node.extras.items():
-        if isinstance(extra, ExtraState) and not extra.may_be_shared:
+        if isinstance(extra, ExtraState):
             place = Place.of(label, node.name)
-            cure = f"{_MAKE_IT} {IF_STATELESS}" if place.kind == "workbench" else _MAKE_IT
+            cure = _cure_for(place, extra)
             yield OwnedObject(extra.holder, f"{owner} {place.words}", cure, extra.save)
     for _label, inner in node.sub_agents:
-        if inner not in node.extras.values():  # Its own block saves it.
-            own_block = _OWN_BLOCKS.get(inner.target)
+        if inner not in node.extras.values():  # The sub-agent's own block saves it.
+            own_block = notes_on(inner.target).own_block
             yield OwnedObject(own_block, f"{owner} agent {inner.name}", _FOR_A_SUB_AGENT)
-    for name, value in users_objects_of(node):
-        if _LAST_CLAIMS.get(value):  # Its data was seen to change.
-            yield OwnedObject(value, name, _MAKE_IT)
+
+
+def _cure_for(place: Place, extra: ExtraState) -> str:
+    if place.kind == "workbench":
+        return f"{_MAKE_IT} {IF_STATELESS}"
+    return _FOR_REDIS if "RedisMemory" in kinds(extra.holder) else _MAKE_IT

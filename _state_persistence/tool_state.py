@@ -16,8 +16,15 @@ from autogen_core.model_context import ChatCompletionContextState
 from autogen_core.tools import BaseTool, BaseToolWithState, Workbench
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 
-from .autogen_internals import agents
-from .autogen_internals.classes import SURFERS, WITH_A_CONTEXT, inherits, is_autogens, kinds
+from .autogen_internals import agents, surfers
+from .autogen_internals.classes import (
+    SURFERS,
+    WITH_A_CONTEXT,
+    has_save_and_load,
+    inherits,
+    is_autogens,
+    kinds,
+)
 from .autogen_internals.memories import (
     clear_canvas,
     memories_of,
@@ -28,13 +35,16 @@ from .autogen_internals.memories import (
 from .autogen_internals.teams import fired_groups_of
 from .autogen_internals.workbenches import shown_name_of, stateful_tools_of, workbenches_of
 from .errors import IF_STATELESS, StateError
-from .identity_dict import IdentityDict
-from .live_tree import ExtraState, Node, Place, Target, awaited
+from .live_tree import ExtraState, Node, Place, Target, awaited, tree_of
+from .object_notes import notes_on
 from .repair import without_surrogates
 from .saved_tree import State
-from .sharing import has_own_block, was_in_a_block
+from .sharing import has_own_block
 
-_LAST_SCHEMAS: IdentityDict[list[Mapping[str, Any]]] = IdentityDict()
+
+async def whole_tree_of(target: Target) -> Node:
+    """Return the target's tree, with its extras and its tools' schemas."""
+    return await fill_in_extras(tree_of(target))
 
 
 async def fill_in_extras(tree: Node, *, lists_tools: bool = True) -> Node:
@@ -70,12 +80,9 @@ async def _extra_states_of(target: Any) -> list[tuple[str, ExtraState]]:
     if kinds(target) & SURFERS:
         found = [("chat_history", _extra(target, _save_history, _load_history))]
         if "FileSurfer" in kinds(target):
-            found.append(
-                (
-                    "open_page",
-                    _extra(agents.browser_of(target), agents.save_open_page, agents.load_open_page),
-                )
-            )
+            browser = surfers.browser_of(target)
+            open_page = _extra(browser, surfers.save_open_page, surfers.load_open_page)
+            found.append(("open_page", open_page))
         return found
     return []
 
@@ -115,7 +122,8 @@ def _workbenches_by_class(labels: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _is_same_workbench(one: str, other: str) -> bool:
-    (kind, *names), (other_kind, *other_names) = one.split(" "), other.split(" ")
+    kind, *names = one.split(" ")
+    other_kind, *other_names = other.split(" ")
     return kind == other_kind and bool(set(names) & set(other_names))
 
 
@@ -138,13 +146,14 @@ async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
 
 async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
     """Return the schemas of its tools or, if its server has died, those that it listed last."""
+    notes = notes_on(workbench)
     try:
         schemas: list[Mapping[str, Any]] = list(await workbench.list_tools())
     except Exception:
-        if (last := _LAST_SCHEMAS.get(workbench)) is None:
+        if notes.last_schemas is None:
             raise
-        return last
-    _LAST_SCHEMAS.set(workbench, schemas)
+        return notes.last_schemas
+    notes.last_schemas = schemas
     return schemas
 
 
@@ -185,11 +194,27 @@ async def _in_workbenches(agent: AssistantAgent) -> list[tuple[str, ExtraState]]
             found.append((" ".join([kind, *names]), extra))
         for tool in stateful_tools_of(workbench):
             name = shown_name_of(tool, workbench)
-            is_typed = inherits(tool, BaseToolWithState.save_state_json)
-            save = partial(_save_typed, tool) if is_typed else tool.save_state_json
-            if is_typed or await _keeps_a_state(f"{agent.name}'s tool {name}", save):
-                found.append((f"tool {name}", ExtraState(tool, save, tool.load_state_json)))
+            if extra_of_tool := await _state_of_a_tool(tool, f"{agent.name}'s tool {name}"):
+                found.append((f"tool {name}", extra_of_tool))
     return found
+
+
+async def _state_of_a_tool(tool: BaseTool[Any, Any], name: str) -> ExtraState | None:
+    """Return how to save a tool that has methods for that, or None if they keep nothing."""
+    if inherits(tool, BaseToolWithState.save_state_json):
+        return ExtraState(tool, partial(_save_typed, tool), tool.load_state_json)
+    if inherits(tool, BaseTool.save_state_json):
+        extra = _by_its_own_methods(tool)
+    else:
+        extra = ExtraState(tool, tool.save_state_json, tool.load_state_json)
+    return extra if await _keeps_a_state(name, extra.save) else None
+
+
+def _by_its_own_methods(holder: Any) -> ExtraState:
+    """Return the extra of an object whose save_state and load_state may or may not be async."""
+    save = partial(awaited, holder.save_state)
+    load = partial(awaited, holder.load_state)
+    return ExtraState(holder, save, load)
 
 
 async def _save_typed(tool: BaseTool[Any, Any]) -> State:
@@ -209,27 +234,21 @@ async def _save_typed(tool: BaseTool[Any, Any]) -> State:
 def _in_memories(agent: AssistantAgent) -> Iterator[tuple[str, ExtraState]]:
     for memory in memories_of(agent):
         label = f"memory {type(memory).__name__}"
-        if hasattr(memory, "save_state") and hasattr(memory, "load_state"):
-            save, load = partial(awaited, memory.save_state), partial(awaited, memory.load_state)
-            yield label, ExtraState(memory, save, load)
+        if has_save_and_load(memory):
+            yield label, _by_its_own_methods(memory)
         elif "RedisMemory" in kinds(memory):
-            yield label, _session_tag(memory)
+            yield label, _extra(memory, _save_tag, _load_tag)
         if isinstance(memory, TextCanvasMemory) and isinstance(memory.canvas, TextCanvas):
             yield "canvas", _extra(memory.canvas, _save_canvas, _load_canvas)
 
 
-def _session_tag(memory: Any) -> ExtraState:
-    """Return the random tag under which a RedisMemory stores. One that is in use keeps its own."""
-    is_unused = not (was_in_a_block(memory) or memory.message_history.get_recent(top_k=1))
+async def _save_tag(redis_memory: object) -> State:
+    """Return the random tag under which a RedisMemory stores its facts."""
+    return {"session_tag": session_tag_of(redis_memory)}
 
-    async def save() -> State:
-        return {"session_tag": session_tag_of(memory)}
 
-    async def load(state: State) -> None:
-        if is_unused and not was_in_a_block(memory):
-            set_session_tag(memory, state["session_tag"])
-
-    return ExtraState(memory, save, load, may_be_shared=True)
+async def _load_tag(redis_memory: object, state: State) -> None:
+    set_session_tag(redis_memory, state["session_tag"])
 
 
 async def _save_canvas(canvas: TextCanvas) -> list[Any]:
@@ -258,8 +277,8 @@ async def _load_groups(graph: GraphFlow, pairs: list[list[str]]) -> None:
 
 
 async def _save_history(surfer: Target) -> State:
-    return ChatCompletionContextState(messages=agents.chat_history_of(surfer)).model_dump()
+    return ChatCompletionContextState(messages=surfers.chat_history_of(surfer)).model_dump()
 
 
 async def _load_history(surfer: Target, state: State) -> None:
-    agents.chat_history_of(surfer)[:] = ChatCompletionContextState.model_validate(state).messages
+    surfers.chat_history_of(surfer)[:] = ChatCompletionContextState.model_validate(state).messages

@@ -10,10 +10,16 @@ from typing import Any
 
 import autogen_agentchat.state
 
-from .autogen_internals.runs import answers_of
+from .autogen_internals.agents import PROMPT_ATTRIBUTE
+from .autogen_internals.classes import WITH_A_HOSTED_THREAD
+from .autogen_internals.contexts import initial_count_to_save
+from .autogen_internals.memories import mem0_user_ids_of
+from .autogen_internals.teams import is_running
 from .errors import RECIPES, UNWRAP_IT, UPGRADE_IT, StateError
 from .live_tree import Node
 from .memory import pack_memories
+from .object_notes import notes_on
+from .plain_data import not_saved_of
 from .public_messages import has_custom_agents
 from .repair import check_history, mend_beside_the_history
 from .saved_tree import EXTRAS_FIELD, UNFINISHED_FIELD, Json, SavedState, Setup
@@ -29,16 +35,22 @@ class OtherTeamError(StateError):
 
 
 def setup_of(node: Node) -> Setup:
-    has_a_note = node.is_team and has_custom_agents(each.kind for each in node.with_members())
-    return {
+    """Return what a snapshot notes about one agent or team."""
+    setup = {
         "kind": node.kind,
         "name": node.name,
         "system_message": node.prompt,
         "tools": {_tool_name(schema): fingerprint(schema) for schema in node.schemas},
         "participants": [member.name for member in node.members],
-        **pack_memories(node.name, node.memories),
-        **({"answers": answers_of(node.target)} if has_a_note else {}),
+        **pack_memories(node.memories),
     }
+    if node.is_team and has_custom_agents(each.kind for each in node.with_members()):
+        setup["answers"] = notes_on(node.target).answers
+    if user_ids := mem0_user_ids_of(node.target):
+        setup["user_ids"] = user_ids
+    if initial_count := initial_count_to_save(node.target):
+        setup["initial_messages"] = initial_count
+    return setup
 
 
 def check_owner(saved: Setup, node: Node) -> None:
@@ -50,6 +62,20 @@ def check_owner(saved: Setup, node: Node) -> None:
             f"Start a new conversation, or carry this one over with {RECIPES}.change_team."
         )
     check_members(node.name, saved["participants"], [member.name for member in node.members])
+    _check_user_ids(saved.get("user_ids", []), node)
+
+
+def _check_user_ids(saved: list[str], node: Node) -> None:
+    """Refuse a Mem0Memory whose user_id has changed, since it would not find its facts."""
+    own = mem0_user_ids_of(node.target)
+    gone = [user_id for user_id in saved if user_id not in own]
+    new = [user_id for user_id in own if user_id not in saved]
+    if gone and new:
+        raise StateError(
+            f"{node.name}'s Mem0Memory has another user_id than when it was saved, so it would "
+            "forget its facts. With no user_id, it draws a new one each time. "
+            f"Pass user_id={gone[0]!r}."
+        )
 
 
 def check_changes(setups: list[tuple[Setup, Node]]) -> None:
@@ -90,9 +116,17 @@ def _changes(saved: Setup, node: Node) -> list[str]:
         same = (fingerprint(schema), _hash(schema))  # Older files hashed the schema as it was.
         if name in saved["tools"] and saved["tools"][name] not in same:
             changes.append(f"{node.name}'s tool {name} changed")
-    if saved["system_message"] != node.prompt:
+    if len(saved.get("user_ids", [])) > len(mem0_user_ids_of(node.target)):
+        changes.append(f"{node.name}'s Mem0Memory was removed")
+    if _prompt_has_changed(saved["system_message"], node):
         changes.append(f"{node.name}'s system message changed")
     return changes
+
+
+def _prompt_has_changed(saved: str | None, node: Node) -> bool:
+    if saved is None:  # Older files lack the prompt of some classes.
+        return False
+    return saved != node.prompt and PROMPT_ATTRIBUTE not in not_saved_of(node.target)
 
 
 def check_members(name: str, old: list[str], new: list[str]) -> None:
@@ -117,7 +151,8 @@ def differences(old: Collection[str], new: Collection[str], prefix: str = "") ->
 
 def moves(old: list[str], new: list[str]) -> list[str]:
     """Say which of the names that both lists have are in another order."""
-    before, after = [name for name in old if name in new], [name for name in new if name in old]
+    before = [name for name in old if name in new]
+    after = [name for name in new if name in old]
     return [f"{a} was moved" for a, b in zip(before, after, strict=True) if a != b]
 
 
@@ -151,7 +186,8 @@ def _check_type(name: str, kind: str, own_kind: str) -> None:
 
 
 def _check_fields(name: str, saved: SavedState, own: SavedState) -> None:
-    kind, version = saved.type, saved.json.get("version")
+    kind = saved.type
+    version = saved.json.get("version")
     if missing := getattr(autogen_agentchat.state, kind).model_fields.keys() - saved.json.keys():
         raise ValueError(f"{name}'s {kind} has no {min(missing)}")
     if version not in ("1.0.0", own.json["version"]):
@@ -169,6 +205,33 @@ def _histories(saved: SavedState, own: SavedState) -> Iterator[list[Json]]:
         for label in ("model_context", "chat_history"):
             if "messages" in extras.get(label, ()):  # A custom context may have another design.
                 yield extras[label]["messages"]
+
+
+# ---- What cannot be saved, undone or copied ----
+
+
+def check_idle(tree: Node) -> None:
+    for node in tree.with_all_saved():
+        if node.is_team and is_running(node.target):
+            raise StateError(f"{node.name} is running. Wait until its run has ended.")
+
+
+def check_can_be_copied(saved: SavedState) -> None:
+    """Refuse a state that holds the address of a service's thread, at any depth."""
+    types = [f"{kind}State" for kind in WITH_A_HOSTED_THREAD]
+    waiting: list[object] = [saved.json]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list):
+            waiting += value
+        elif isinstance(value, dict):
+            if value.get("type") in types and value.get("thread_id"):
+                raise StateError(
+                    f"the state of an {value['type'].removesuffix('State')} cannot be copied, as "
+                    "its service keeps the messages in a thread that two chats would then share. "
+                    "Go on in the chat that has it, or start anew."
+                )
+            waiting += value.values()
 
 
 def check_can_go_back(tree: Node) -> None:

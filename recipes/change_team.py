@@ -11,11 +11,11 @@ from autogen_agentchat.teams import RoundRobinGroupChat, SelectorGroupChat, Swar
 
 from _state_persistence.autogen_internals.teams import speaking_name_of
 from _state_persistence.errors import as_state_errors
-from _state_persistence.live_tree import Node, Place, tree_of
+from _state_persistence.live_tree import Node, Place
+from _state_persistence.loading import check_unused, load_into
 from _state_persistence.restore_plan import pairs_of
 from _state_persistence.saved_tree import SavedState, parse, to_json
-from _state_persistence.snapshot import check_unused, load_into
-from _state_persistence.tool_state import fill_in_extras
+from _state_persistence.tool_state import whole_tree_of
 from _state_persistence.validation import OtherTeamError, differences, moves
 from state_persistence import StandIn, StateError, run_program, snapshot
 
@@ -51,7 +51,8 @@ async def carry_over(
         check_given_up(lost, new, renamed or {})
         changes.extend(f"{place} was dropped" for place in lost)
 
-    saved, tree = parse(data, "carry_over"), await fill_in_extras(tree_of(target))
+    saved = parse(data, "carry_over")
+    tree = await whole_tree_of(target)
     if not saved.setups:
         raise StateError(
             "this is no snapshot. A bare state does not show the order of its participants, "

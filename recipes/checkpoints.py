@@ -8,7 +8,7 @@ A conversation is a folder of numbered snapshots, and the newest is its present 
 import os
 import re
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ from _state_persistence.autogen_internals.teams import (
 )
 from _state_persistence.block import Store, open_block
 from _state_persistence.files import check_not_nested, locked
-from _state_persistence.live_tree import AnyTarget, Build, Node, build_tree
+from _state_persistence.live_tree import AnyTarget, Build, Node, Target, awaited, build_tree
 from _state_persistence.validation import check_can_go_back
 from state_persistence import StandIn, StateError, ask, build_agent, run_program
 
@@ -59,21 +59,34 @@ async def checkpointed(
     """Yield build() at the newest checkpoint, and add one if the block raises no error.
 
     `at` is another checkpoint to start from, for an undo or a fork. `keep` is how many checkpoints
-    stay. `allow_changes` and the errors are as in session().
+    stay. The further saves, `allow_changes` and the errors are as in session().
     """
     folder = _checked(folder, keep)
     async with _lock(folder):
         store = _FolderStore(folder, _newest(folder) if at is None else Path(at), keep)
         tree = await build_tree(build)
-        if store.source and not _is_the_newest(store.source, folder):
+        store.is_an_undo = store.source is not None and not _is_the_newest(store.source, folder)
+        if store.is_an_undo:
             check_can_go_back(tree)
-        async with open_block(tree, store, allow_changes=allow_changes):
+        async with open_block(tree, store, allow_changes=allow_changes, keeps_ended_runs=True):
             if store.source and unfinished_agents(tree):
-                store.unfinished = _if_newest(store.source, folder)
-            # A look at a run that has ended, or a fork of it, must not make run_turns go on.
-            last_state = await tree.target.save_state() if _has_ended(store.source) else None
+                store.checkpoint = _if_newest(store.source, folder)
+            if _has_ended(store.source):
+                store.ends_a_run = await _test_for_no_change(tree.target)
             yield tree.target
-            store.ends_a_run = bool(last_state) and last_state == await tree.target.save_state()
+
+
+async def _test_for_no_change(target: Target) -> Callable[[], Awaitable[bool]]:
+    """Return a test of whether the target still has its present state.
+
+    A look at a run that has ended, or a fork of that run, must not make run_turns go on.
+    """
+    state = await target.save_state()
+
+    async def is_unchanged() -> bool:
+        return await target.save_state() == state
+
+    return is_unchanged
 
 
 def history(folder: str | Path) -> list[Path]:
@@ -111,15 +124,17 @@ async def run_turns(
         async with _lock(folder):
             store = _FolderStore(folder, _newest(folder), keep)
             # A new team for each turn, since another process may have taken the last one.
-            team = (tree := await build_tree(build)).target
+            tree = await build_tree(build)
+            team = tree.target
             if is_first:
                 _check_team(tree)
             if task is None and _has_ended(store.source):
                 return None, True
             async with open_block(tree, store, allow_changes=allow_changes):
                 result = await stoppable(tree, lambda t: team.run(task=task, cancellation_token=t))
-                store.ends_a_run = _is_the_end(tree, result)
-            return result, store.ends_a_run
+                is_the_end = _is_the_end(tree, result)
+                store.ends_a_run = lambda: is_the_end
+            return result, is_the_end
 
     for number in range(limit):
         check_not_nested(folder)  # Here, since the turn is a task of its own.
@@ -140,16 +155,20 @@ class _FolderStore(Store):
     conversation: Path
     source: Path | None  # The checkpoint to start from.
     keep: int | None
-    unfinished: Path | None = None  # A turn is one checkpoint, so each save replaces this one.
-    ends_a_run: bool = False
+    checkpoint: Path | None = None  # A block has one checkpoint, which each of its saves replaces.
+    ends_a_run: Callable[[], bool | Awaitable[bool]] = lambda: False  # Each save asks this.
 
     def read(self) -> bytes | None:
         return files.read(self.source) if self.source else None
 
     async def write(self, data: bytes, is_last: bool) -> None:
-        self.unfinished = self.unfinished or _next_path(self.conversation, self.ends_a_run)
-        await files.write_in_a_thread(self.unfinished, data)
-        if is_last and self.keep:
+        number = _number(self.checkpoint) if self.checkpoint else _next_number(self.conversation)
+        path = _path_of(self.conversation, number, has_ended=await awaited(self.ends_a_run))
+        if self.checkpoint and self.checkpoint != path:  # The mark has changed.
+            self.checkpoint = self.checkpoint.rename(path)
+        await files.write_in_a_thread(path, data)
+        self.checkpoint = path
+        if self.keep:
             for old in history(self.conversation)[: -self.keep]:
                 old.unlink(missing_ok=True)
 
@@ -170,11 +189,15 @@ def _lock(folder: Path) -> AbstractAsyncContextManager[None]:
     return locked(folder, folder / "checkpoints.lock")
 
 
-def _next_path(folder: Path, ended: bool) -> Path:
+def _next_number(folder: Path) -> int:
     newest = _newest(folder)
-    number = _number(newest) + 1 if newest else 1
+    return _number(newest) + 1 if newest else 1
+
+
+def _path_of(folder: Path, number: int, has_ended: bool) -> Path:
     # The mark is in the name, so that one rename stores both the turn and the end of the run.
-    return folder / f"checkpoint-{number:06}{'-ended' if ended else ''}.json"
+    mark = "-ended" if has_ended else ""
+    return folder / f"checkpoint-{number:06}{mark}.json"
 
 
 def _if_newest(unfinished: Path, folder: Path) -> Path:

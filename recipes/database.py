@@ -13,6 +13,7 @@ from _state_persistence.block import Load, open_block
 from _state_persistence.errors import as_state_errors
 from _state_persistence.live_tree import AnyTarget, Build, build_tree
 from _state_persistence.saved_tree import check_is_autogens, parse
+from _state_persistence.validation import check_can_be_copied
 from state_persistence import StateError
 
 from ._approvals.unfinished_turn import pending_if_unfinished
@@ -39,7 +40,8 @@ async def db_session(
     """Yield build() with the chat's row loaded, and save it if the block ends without an error.
 
     `id` and `user` name the chat. Another block on the same chat waits for this one, on any
-    machine. `allow_changes` is as in session(). `load(target, data)` gets a row that does not fit.
+    machine. The further saves and `allow_changes` are as in session(). `load(target, data)` gets a
+    row that does not fit.
     Raise StateError if the row cannot be resumed or saved exactly, and SQLAlchemy's errors.
     """
     stored: StateReading | None = None
@@ -61,7 +63,9 @@ async def db_session(
         row = await read_row(chat, with_state=True)
         writer, tree = Writer(hold, row), await build_tree(build)
         store = ChatStore(chat, writer.state, write)
-        async with open_block(tree, store, allow_changes=allow_changes, load=load):
+        async with open_block(
+            tree, store, allow_changes=allow_changes, load=load, keeps_ended_runs=True
+        ):
             if writer.is_recorded:  # The chat is also served, so its public messages go on.
                 stored = await StateReading.of(tree)
             yield tree.target
@@ -87,7 +91,8 @@ async def db_read(engine: AsyncEngine, id: str, *, user: str | None = None) -> b
 async def db_write(engine: AsyncEngine, id: str, data: bytes, *, user: str | None = None) -> None:
     """Wait until the chat is free, and then make or replace it: an undo, a fork or an import.
 
-    Raise StateError if `data` is no snapshot or bare state, or holds an unfinished turn.
+    Raise StateError if `data` is no snapshot or bare state, or if it holds an unfinished turn or
+    the address of a thread that a service keeps.
     """
     chat = Chat(engine, id, user)
     _check_writable(data)
@@ -119,7 +124,9 @@ async def db_expire(engine: AsyncEngine, idle: timedelta) -> int:
 
 
 def _check_writable(data: bytes) -> None:
-    check_is_autogens(saved := parse(data, "db_write"))
+    saved = parse(data, "db_write")
+    check_is_autogens(saved)
+    check_can_be_copied(saved)
     with as_state_errors("the state is malformed"):
         if saved.paused_agents:
             raise StateError("the state holds an unfinished turn, whose tools could run twice.")

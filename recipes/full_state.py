@@ -19,11 +19,12 @@ from autogen_core.models import CreateResult, LLMMessage, UserMessage
 
 from _state_persistence.autogen_internals.agents import inner_team_of
 from _state_persistence.live_tree import Node, Target, tree_of
+from _state_persistence.loading import load_extras_into
 from _state_persistence.own_classes import check_savable
 from _state_persistence.saved_tree import EXTRAS_FIELD, SavedState, State, to_json
-from _state_persistence.snapshot import load_into, reload, save_extras
-from _state_persistence.tool_state import fill_in_extras
-from state_persistence import StandIn, ask, run_program, snapshot
+from _state_persistence.snapshot import reload, save_extras, snapshot_of
+from _state_persistence.tool_state import fill_in_extras, whole_tree_of
+from state_persistence import StandIn, ask, run_program
 
 
 class _Full:
@@ -44,7 +45,7 @@ class _Full:
             # There is no way to pass allow_changes in, so an inner prompt or tool may change.
             extras = SavedState({EXTRAS_FIELD: deepcopy(state[EXTRAS_FIELD])})
             node = await _with_only_extras(self)
-            await load_into(node, extras, allow_changes=True, only_extras=True)
+            await load_extras_into(node, extras)
 
     async def _save_own_state(self) -> Any:
         return await super().save_state()  # type: ignore[misc]
@@ -73,7 +74,8 @@ class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
     """Also saves its model context, and all that a snapshot of its team holds."""
 
     async def _save_own_state(self) -> State:
-        team = json.loads(await snapshot(inner_team_of(self)))
+        tree = await whole_tree_of(inner_team_of(self))
+        team = json.loads(await snapshot_of(tree))
         return SocietyOfMindAgentState(inner_team_state=team).model_dump()
 
     async def _load_own_state(self, state: State) -> None:

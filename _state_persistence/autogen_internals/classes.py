@@ -10,6 +10,9 @@ from typing import Any, Generic, Protocol
 WITH_A_CONTEXT = {"CodeExecutorAgent", "SocietyOfMindAgent"}
 SURFERS = {"FileSurfer", "MultimodalWebSurfer"}
 _WITH_EXTRAS = {"AssistantAgent", "MessageFilterAgent", "GraphFlow", *WITH_A_CONTEXT, *SURFERS}
+WITH_A_HOSTED_THREAD = {"AzureAIAgent", "OpenAIAssistantAgent"}
+HOSTED = {"OpenAIAgent", *WITH_A_HOSTED_THREAD}
+EMPTY_BASES = (object, ABC, Generic, Protocol)
 AUTOGENS_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
 
 
@@ -34,8 +37,13 @@ def can_have_extras(target: object) -> bool:
 
 def is_the_users(kind: type) -> bool:
     """Return whether the class is neither Python's, nor AutoGen's, nor marked as ours."""
-    is_pythons = kind in (object, ABC, Generic, Protocol)
-    return not (is_pythons or is_autogens(kind) or vars(kind).get("is_library_class"))
+    return not (kind in EMPTY_BASES or is_autogens(kind) or vars(kind).get("is_library_class"))
+
+
+def is_written_by_user(value: object, name: str) -> bool:
+    """Return whether the value has this method or class attribute from a class of the user's."""
+    definers = [kind for kind in type(value).__mro__ if name in vars(kind)]
+    return bool(definers) and is_the_users(definers[0])
 
 
 @lru_cache
@@ -49,3 +57,7 @@ def attributes_set_by(kind: type) -> frozenset[str]:
 def inherits(value: object, method: Callable[..., Any]) -> bool:
     """Return whether the value's class uses this method of a base class, and none of its own."""
     return getattr(type(value), method.__name__) is method
+
+
+def has_save_and_load(value: object) -> bool:
+    return hasattr(value, "save_state") and hasattr(value, "load_state")

@@ -1,21 +1,9 @@
 """A model context, which holds the messages that a model is sent."""
 
-from typing import NamedTuple
-
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import LLMMessage
 
-from ..identity_dict import IdentityDict
-
-
-class _Restored(NamedTuple):
-    """What a context held when it was restored."""
-
-    initial_messages: list[LLMMessage]  # Those that its snapshot noted. build() may have others.
-    message_count: int
-
-
-_RESTORED: IdentityDict[_Restored] = IdentityDict()
+from ..object_notes import RestoredContext, notes_on
 
 
 def model_context_of(target: object) -> ChatCompletionContext | None:
@@ -38,7 +26,7 @@ def initial_messages_in(target: object) -> list[LLMMessage]:
     context = model_context_of(target)
     if context is None:
         return []
-    restored = _RESTORED.get(context)
+    restored = notes_on(context).restored
     noted = restored.initial_messages if restored else []
     for initial in (noted, initial_messages_of(context)):
         if initial and _dumps(messages_of(context)[: len(initial)]) == _dumps(initial):
@@ -54,8 +42,8 @@ def initial_count_to_save(target: object) -> int:
     context = model_context_of(target)
     if context is None:
         return 0
-    restored = _RESTORED.get(context)
-    if restored == _Restored(initial_messages=[], message_count=len(messages_of(context))):
+    restored = notes_on(context).restored
+    if restored == RestoredContext(initial_messages=[], message_count=len(messages_of(context))):
         return 0
     return len(initial_messages_in(target))
 
@@ -65,7 +53,7 @@ def note_initial_messages(target: object, count: int) -> None:
     context = model_context_of(target)
     if context is not None:
         messages = messages_of(context)
-        _RESTORED.set(context, _Restored(messages[:count], len(messages)))
+        notes_on(context).restored = RestoredContext(messages[:count], len(messages))
 
 
 def _dumps(messages: list[LLMMessage]) -> list[dict[str, object]]:

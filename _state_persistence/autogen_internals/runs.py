@@ -6,27 +6,26 @@ from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
+from autogen_agentchat.base import TaskResult
 from autogen_agentchat.messages import BaseChatMessage, UserInputRequestedEvent
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat
 from autogen_agentchat.teams._group_chat._events import (
     GroupChatAgentResponse,
+    GroupChatMessage,
     GroupChatStart,
     GroupChatTeamResponse,
 )
 from autogen_core import MessageContext
 
-from ..identity_dict import IdentityDict
+from ..object_notes import BrokenRun, notes_on
 from .teams import manager_of, thread_of
 
 Handler = Callable[[Any, MessageContext], Awaitable[Any]]
-# For a team whose last run broke off, its thread and the length which that had.
-_BROKEN: IdentityDict[tuple[list[Any], int] | None] = IdentityDict()
-_ANSWERS: IdentityDict[dict[str, bool]] = IdentityDict()
 
 
 @contextmanager
 def replacing(value: object, **methods: object) -> Iterator[None]:
-    """Give this one object other methods for a while."""
+    """Give this one object other methods or attributes for a while."""
     own = {name: vars(value)[name] for name in methods if name in vars(value)}
     vars(value).update(methods)
     try:
@@ -84,47 +83,69 @@ async def on_final_answer(
 
 @asynccontextmanager
 async def watching_runs(team: BaseGroupChat) -> AsyncIterator[None]:
-    """Note what has_broken_off() and answers_of() need. A team's state holds neither."""
-    manager, run_stream = await manager_of(team), team.run_stream
-    participants = dict(zip(team._participant_names, team._participants, strict=True))
+    """Note how each run ends, and which messages are answers. A team's state holds neither."""
+    manager = await manager_of(team)
+    run_stream = team.run_stream
+    notes = notes_on(team)
 
     async def watched_stream(**options: Any) -> AsyncIterator[Any]:
-        item = None
-        _BROKEN.set(team, None)
+        notes.broken_run = None
+        notes.waits_for_the_person = False
+        results = []
         try:
             async with aclosing(run_stream(**options)) as stream:
                 async for item in stream:
-                    yield item
+                    if isinstance(item, TaskResult):
+                        results.append(item)
+                    else:
+                        yield item
         except (Exception, asyncio.CancelledError):
-            has_one_speaker = len(set(manager._active_speakers)) <= 1
-            if not (isinstance(item, UserInputRequestedEvent) and has_one_speaker):
-                _BROKEN.set(team, (manager._message_thread, len(manager._message_thread)))
+            notes.broken_run = BrokenRun(manager._message_thread, len(manager._message_thread))
             raise
+        for result in results:  # Only now is the team idle, and a reader may leave at the result.
+            yield result
 
-    async def note_answers(_manager: Any, handle: Handler, event: Any, ctx: MessageContext) -> Any:
-        answers = answers_of(team)
-        if isinstance(event, GroupChatStart):
-            answers |= {task.id: True for task in event.messages or []}
-        elif isinstance(event, GroupChatAgentResponse):
-            answers |= {inner.id: False for inner in event.response.inner_messages or []}
-            answers[event.response.chat_message.id] = True
-        elif isinstance(event, GroupChatTeamResponse):
-            nested = answers_of(participants[event.name])
-            answers |= {each.id: nested.get(each.id, True) for each in event.result.messages}
+    async def listen(_manager: Any, handle: Handler, event: Any, ctx: MessageContext) -> Any:
+        notes.answers |= _answers_in_event(team, event)
+        # The stream cannot tell this, since a team goes on after its reader was cancelled.
+        if isinstance(event, GroupChatMessage):
+            asks_the_person = isinstance(event.message, UserInputRequestedEvent)
+            has_one_speaker = len(set(manager._active_speakers)) <= 1
+            notes.waits_for_the_person = asks_the_person and has_one_speaker
         return await handle(event, ctx)
 
-    with replacing(team, run_stream=watched_stream), intercepting([manager], note_answers):
-        yield
+    try:
+        with replacing(team, run_stream=watched_stream), intercepting([manager], listen):
+            yield
+    finally:
+        if notes.waits_for_the_person:  # From here on, nobody would note that the team goes on.
+            notes.waits_for_the_person = False
+            notes.broken_run = None
+
+
+def _answers_in_event(team: BaseGroupChat, event: object) -> dict[str, bool]:
+    """Return for each message in the manager's event, by id, whether it is a task or an answer."""
+    if isinstance(event, GroupChatStart):
+        return {task.id: True for task in event.messages or []}
+    if isinstance(event, GroupChatAgentResponse):
+        inner = {message.id: False for message in event.response.inner_messages or []}
+        return inner | {event.response.chat_message.id: True}
+    if isinstance(event, GroupChatTeamResponse):
+        inner_team = team._participants[team._participant_names.index(event.name)]
+        noted = notes_on(inner_team).answers
+        return {message.id: noted.get(message.id, True) for message in event.result.messages}
+    return {}
+
+
+def waits_for_the_person(target: object) -> bool:
+    """Return whether the target is a team that asked for the person's input, and got no answer."""
+    return notes_on(target).waits_for_the_person
 
 
 async def has_broken_off(team: BaseGroupChat) -> bool:
     """Return whether its last run raised or was cancelled, unless it only waited for the person."""
-    thread, length = _BROKEN.get(team) or (None, 0)  # A load replaces it, and a reset empties it.
-    return thread is await thread_of(team) and len(thread) >= length
-
-
-def answers_of(team: object) -> dict[str, bool]:
-    """Return our note of whether each message, by its id, was a task or an answer."""
-    if (answers := _ANSWERS.get(team)) is None:
-        _ANSWERS.set(team, answers := {})
-    return answers
+    broken = notes_on(team).broken_run
+    if broken is None or waits_for_the_person(team):
+        return False
+    thread = await thread_of(team)  # A load replaces the thread, and a reset empties it.
+    return thread is broken.thread and len(thread) >= broken.length

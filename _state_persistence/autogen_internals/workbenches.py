@@ -6,10 +6,7 @@ from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_core.tools import BaseTool, Workbench
 
-from .classes import (
-    inherits,
-    kinds,
-)
+from .classes import has_save_and_load, inherits, kinds
 
 
 def workbenches_of(agent: object) -> list[Workbench]:
@@ -17,11 +14,19 @@ def workbenches_of(agent: object) -> list[Workbench]:
     return list(agent._workbench) if isinstance(agent, AssistantAgent) else []
 
 
+def tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
+    """Return the tool objects in the workbench. An MCP server's tools are no such objects."""
+    listed = getattr(workbench, "_tools", None) or ()
+    return [tool for tool in listed if isinstance(tool, BaseTool)]
+
+
 def stateful_tools_of(workbench: Workbench) -> list[BaseTool[Any, Any]]:
     """Return the workbench's tools that save a state, such as an AgentTool."""
-    listed = getattr(workbench, "_tools", None) or ()
-    tools = [tool for tool in listed if isinstance(tool, BaseTool)]
-    return [tool for tool in tools if not inherits(tool, BaseTool.save_state_json)]
+    return [
+        tool
+        for tool in tools_of(workbench)
+        if not inherits(tool, BaseTool.save_state_json) or has_save_and_load(tool)
+    ]
 
 
 def shown_name_of(tool: BaseTool[Any, Any], workbench: Workbench) -> str:

@@ -42,14 +42,19 @@ class GuardedRun:
     last_saved: bytes | None = None  # The snapshot to go back to after an error.
     error: Exception | None = None  # Of a save. The turn pauses, and run() raises it.
 
-    async def save(self) -> None:
-        await uninterrupted(self._save())  # Else nobody would know whether it was stored.
+    async def save(self, *, is_after_a_tool: bool = False) -> None:
+        """Store the turn so far. A tool's result is stored even if other data would be lost."""
+        await uninterrupted(self._save(is_after_a_tool))  # Else nobody knows whether it was stored.
 
-    async def _save(self) -> None:
+    async def _save(self, is_after_a_tool: bool) -> None:
         try:
+            block = block_of(self.tree)
             with as_if_idle(self.tree.target):
-                data = await snapshot(self.tree.target)
-            if block := block_of(self.tree):
+                if block:
+                    data = await block.snapshot(only_logs_losses=is_after_a_tool)
+                else:
+                    data = await snapshot(self.tree.target)
+            if block:
                 await block.write(data, is_last=False)
             self.last_saved = data
         except Exception as error:

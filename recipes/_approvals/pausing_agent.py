@@ -141,7 +141,7 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
             # A sub-agent that is at work cannot be saved.
             saves_early = running.pop(item).tool_hash and not tree_of(self).sub_agents
             if is_guarded and (saves_early or not running):
-                await run.save()
+                await run.save(is_after_a_tool=True)
         await _raise_for_failures(tasks)
 
     # ---- The state ----

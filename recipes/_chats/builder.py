@@ -14,7 +14,6 @@ from _state_persistence.autogen_internals.teams import max_turns_of, release_run
 from _state_persistence.block import Load, open_block
 from _state_persistence.errors import StateError, as_state_errors
 from _state_persistence.live_tree import Node, Target, build_tree
-from _state_persistence.own_classes import check_savable
 from _state_persistence.saved_tree import parse
 from _state_persistence.sharing import owned_objects_in, was_in_a_block
 from _state_persistence.tool_state import fill_in_extras
@@ -140,7 +139,7 @@ async def _check_build(one: Node, other: Node) -> None:
     _check_servable(one)
     check_places(one)
     await checked_tools(one)
-    check_savable(await fill_in_extras(one, lists_tools=False))
+    await fill_in_extras(one, lists_tools=False)
     await fill_in_extras(other, lists_tools=False)
     theirs = {id(each.value) for each in owned_objects_in(other)}
     for each in owned_objects_in(one):

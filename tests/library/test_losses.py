@@ -88,20 +88,18 @@ DEPTHS = {
 
 @pytest.mark.parametrize("place", DEPTHS.values(), ids=DEPTHS)
 @pytest.mark.parametrize(("make", "cause"), UNSAVABLE.values(), ids=UNSAVABLE)
-async def test_what_cannot_be_saved_is_refused_by_name_with_its_cure(make, cause, place):
+async def test_outside_a_block_what_may_remember_is_refused_by_name(make, cause, place):
     with pytest.raises(StateError, match=cause):
         await snapshot(place(make()))
+
+
+@pytest.mark.parametrize("place", DEPTHS.values(), ids=DEPTHS)
+async def test_a_workbench_whose_save_state_raises_is_refused_before_the_turn(place):
+    make, cause = UNSAVABLE["workbench"]
     with pytest.raises(StateError, match=cause) as caught:
         async with session(lambda: place(make()), "chat"):
             pytest.fail("the block must not run")
     assert "SECRET" not in str(caught.value) and not Path("chat").exists()
-
-
-async def test_a_stored_chat_is_refused_before_the_turn_too():
-    await save(Plain(), "chat")
-    with pytest.raises(StateError, match=CURE):
-        async with session(lambda: Plain(seen=[]), "chat"):
-            pytest.fail("the block must not run")
 
 
 @pytest.mark.parametrize(

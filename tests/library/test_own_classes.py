@@ -3,15 +3,12 @@
 import os
 import re
 from dataclasses import dataclass, field
-from unittest import mock
 
 import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.tools import AgentTool
 from autogen_core.memory import (
     Memory,
-    MemoryContent,
-    MemoryMimeType,
     MemoryQueryResult,
     UpdateContextResult,
 )
@@ -169,11 +166,9 @@ async def test_each_kind_of_plain_data_counts_also_at_a_save_within_the_block(be
 async def test_what_does_not_count():
     (loop := []).append(loop)
     settings = {"limit": 3, "nan": float("nan"), "loop": loop, "handbook": [{"a": 1}] * 1001}
-    async with session(
-        lambda: with_attributes(client=None, _connected=False, **settings), "c"
-    ) as own:
+    async with session(lambda: with_attributes(client=None, **settings), "c") as own:
         await talked(own)
-        own.client, own.pool, own._connected, own.handbook[0] = object(), object(), True, {"a": 2}
+        own.client, own.pool, own.handbook[0] = object(), object(), {"a": 2}
     assert os.path.isfile("c")
 
 
@@ -193,42 +188,3 @@ async def test_a_fresh_state_that_holds_a_set_is_refused_before_the_turn():
     with pytest.raises(StateError, match="would not come back"):
         async with session(lambda: Notebook(notes={1}), "chat"):
             pytest.fail("the block must not run")
-
-
-@pytest.fixture
-def redis_memory():
-    """AutoGen's class over RedisVL's. Only the index, which needs Redis Search, is a list."""
-    module = pytest.importorskip("autogen_ext.memory.redis", exc_type=ImportError)
-    rows = []
-
-    def query(filter_query):
-        tag = re.search(r"@session_tag:{(\w+)}", str(filter_query.filter))[1]
-        return [dict(row) for row in reversed(rows) if row["session_tag"] == tag]
-
-    index = mock.Mock(load=lambda data, **_: rows.extend(data), query=query)
-    with mock.patch("redisvl.extensions.message_history.message_history.SearchIndex") as kind:
-        kind.return_value = index
-        yield lambda: module.RedisMemory(module.RedisMemoryConfig(sequential=True))
-
-
-async def remembered(memory, name, new=None):
-    async with session(lambda: agent(memory=[memory]), name):
-        if new:
-            await memory.add(MemoryContent(content=new, mime_type=MemoryMimeType.TEXT))
-        return [each.content for each in (await memory.query("")).results]
-
-
-async def test_a_redis_memory_finds_its_own_facts_after_a_resume(redis_memory):
-    await remembered(redis_memory(), "ann", "Ann's.")
-    assert await remembered(redis_memory(), "bob", "Bob's.") == ["Bob's."]
-    assert await remembered(redis_memory(), "ann") == ["Ann's."]
-
-
-async def test_a_redis_memory_that_is_in_use_keeps_its_tag(redis_memory):
-    await remembered(redis_memory(), "ann", "Ann's.")
-    await remembered(shared := redis_memory(), "bob")
-    await (filled := redis_memory()).add(
-        MemoryContent(content="All.", mime_type=MemoryMimeType.TEXT)
-    )
-    await save(agent(memory=[redis_memory()]), "cat")
-    assert await remembered(shared, "ann") == [] and await remembered(filled, "cat") == ["All."]

@@ -15,7 +15,7 @@ from autogen_agentchat.teams import SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.memory import Memory
 from autogen_core.model_context import UnboundedChatCompletionContext as Context
-from autogen_core.tools import FunctionTool, StaticWorkbench
+from autogen_core.tools import FunctionTool, StaticWorkbench, ToolResult
 from autogen_ext.memory.canvas import TextCanvas, TextCanvasMemory
 from blocks import every_store
 from stateful import Basket, Counter, Stateless, coder, full_agent, notes, only_tasks
@@ -157,13 +157,18 @@ class Elsewhere(Memory):
     add = query = clear = close = update_context
 
 
+class Clock(Stateless):
+    async def call_tool(self, name, **_):
+        return ToolResult(name=name, result=[])
+
+
 async def test_what_holds_nothing_that_we_save_is_shared_quietly():
     def build():
         clerk = agent("a", model, workbench=tools, memory=[elsewhere])
         return team([clerk, proxy], termination_condition=END)
 
     model, proxy = FakeModel(), UserProxyAgent("person", input_func=lambda _: "Go on.")
-    tools = [StaticWorkbench([FunctionTool(weather, "Weather.")]), Stateless()]
+    tools = [StaticWorkbench([FunctionTool(weather, "Weather.")]), Clock()]
     elsewhere = Elsewhere()
     async with session(build, "ann") as ann, session(build, "bob") as bob:
         await talked(ann, PIN)

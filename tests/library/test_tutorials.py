@@ -51,10 +51,6 @@ class WithAContext(Custom):
         return reply.content
 
 
-class CuredSetting(WithASetting):
-    saves_full_state = True
-
-
 class CuredHistory(WithAHistory):
     async def save_state(self):
         return {"history": [message.dump() for message in self._history]}
@@ -98,10 +94,20 @@ async def resumes_exactly(make):
     return resumed.requests == never_stopped.requests != []
 
 
-@pytest.mark.parametrize("cured", [CuredSetting, CuredHistory, CuredContext])
-async def test_a_custom_agent_is_refused_and_the_cure_works(cured):
-    with pytest.raises(StateError, match="a save_state and a load_state.*saves_full_state = True"):
-        await resumes_exactly(lambda model: beside_an_assistant(cured.__base__, model))
+async def test_an_agent_with_only_a_setting_needs_nothing():
+    assert await resumes_exactly(lambda model: beside_an_assistant(WithASetting, model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "attribute"), [(WithAHistory, "_history"), (WithAContext, "_model_context")]
+)
+async def test_an_agent_that_remembers_is_refused(kind, attribute):
+    with pytest.raises(StateError, match=f"changed its {attribute}, .*save_state and a load_state"):
+        await resumes_exactly(lambda model: beside_an_assistant(kind, model))
+
+
+@pytest.mark.parametrize("cured", [CuredHistory, CuredContext])
+async def test_the_cure_makes_it_resume_exactly(cured):
     assert await resumes_exactly(lambda model: beside_an_assistant(cured, model))
 
 
