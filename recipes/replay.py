@@ -17,7 +17,7 @@ from autogen_core.models import LLMMessage
 from pydantic import BaseModel
 
 from _state_persistence.autogen_internals import teams
-from _state_persistence.autogen_internals.agents import handoff_targets_of
+from _state_persistence.autogen_internals.agents import handoff_targets_of, system_prompt_of
 from _state_persistence.autogen_internals.classes import inherits
 from _state_persistence.autogen_internals.contexts import holds_messages, model_context_of
 from _state_persistence.autogen_internals.memories import memories_of
@@ -34,10 +34,13 @@ from _state_persistence.tool_state import stateful_tool_names
 from state_persistence import StateError, restore
 
 from . import approvals, full_state
-from ._replay.columns import check_columns, without_repeats
+from ._replay.columns import check_columns
 from ._replay.histories import fill_team, history_of, is_a_context, read_context
+from ._replay.order import check_order, without_repeats
+from ._replay.plain_rows import plain_rows
 from ._replay.reader import read_rows
-from ._replay.rows import Doubts, Participants, as_table
+from ._replay.roles import without_skipped_rows
+from ._replay.rows import Doubts, LogRow, Participants
 from ._replay.speakers import assign_turns
 
 _KNOWN_CLASSES = (AssistantAgent, full_state.AssistantAgent, approvals.AssistantAgent)
@@ -64,15 +67,26 @@ async def replay(
     if isinstance(ignore, str) or isinstance(accept, str):
         raise TypeError('ignore and accept must be lists of names, such as ["memory"]')
     participants, agents = await _participants_of(target)
-    participants.needs_approval = _tools_that_need_approval(agents)
     with keeping_images():
-        check_columns(table := as_table(rows), participants, ignore)
+        table = plain_rows(rows, participants, ignore)
         doubts = await _doubts_about(target, agents) if table else {}
+        table = _checked_rows(table, participants, ignore, doubts)
         state, histories = await _filled_state(target, table, participants, agents, doubts)
         _check_doubts(target.name, doubts, accept)
         await restore(target, to_json(state, fast=True))
         for name, history in histories.items():
             await _add_messages(agents[name], history)
+
+
+def _checked_rows(
+    rows: list[LogRow], participants: Participants, ignore: Collection[str], doubts: Doubts
+) -> list[LogRow]:
+    """Return the rows to read. Refuse an unknown column, and rows that are out of order."""
+    if not is_a_context(rows):
+        rows = without_repeats(without_skipped_rows(rows, participants, doubts))
+    check_columns(rows, participants, ignore)
+    check_order(rows, ignore)
+    return rows
 
 
 def _tools_that_need_approval(agents: dict[str, AssistantAgent]) -> set[tuple[str, str]]:
@@ -87,7 +101,7 @@ def _tools_that_need_approval(agents: dict[str, AssistantAgent]) -> set[tuple[st
 
 async def _filled_state(
     target: ChatAgent | Team,
-    table: list[Json],
+    table: list[LogRow],
     participants: Participants,
     agents: dict[str, AssistantAgent],
     doubts: Doubts,
@@ -99,7 +113,7 @@ async def _filled_state(
         histories = {target.name: read_context(table, participants)}
         contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
     else:
-        log = read_rows(*without_repeats(table), participants, doubts)
+        log = read_rows(table, participants, doubts)
         log = assign_turns(log, participants, doubts)
         if participants.kind == "agent":
             histories = {target.name: await history_of(target.name, log, doubts)}
@@ -157,7 +171,16 @@ async def _participants_of(target: Any) -> tuple[Participants, dict[str, Assista
     factory = _FACTORY if kind == "agent" else teams.message_factory_of(target)
     parse = _parse_alone if kind == "agent" else factory.create
     classes = {**_OTHER_CLASSES, **teams.message_classes_of(factory)}
-    return Participants(kind, [member.name for member in members], tools, parse, classes), agents
+    participants = Participants(
+        kind=kind,
+        names=[member.name for member in members],
+        agents=tools,
+        parse=parse,
+        classes=classes,
+        prompts={system_prompt_of(agent).strip() for agent in agents.values()},
+        needs_approval=_tools_that_need_approval(agents),
+    )
+    return participants, agents
 
 
 async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> Doubts:

@@ -1,7 +1,5 @@
 """The last step of replay: fill a target's own empty state from the log."""
 
-from typing import Any
-
 from autogen_agentchat import messages as chat
 from autogen_agentchat.agents import AssistantAgent
 from autogen_core import FunctionCall
@@ -14,7 +12,7 @@ from _state_persistence.autogen_internals.agents import handoff_targets_of
 from _state_persistence.saved_tree import Json, SavedState
 
 from .._old_dumps import OldDumps
-from .rows import Doubts, LogEntry, LogMessage, Participants, PlainText, unusable
+from .rows import Doubts, LogEntry, LogMessage, LogRow, Participants, PlainText, unusable
 from .speakers import check_needs_no_approval, last_spoken, next_in_turn, with_interrupted
 
 
@@ -126,11 +124,11 @@ _KINDS = ("SystemMessage", "UserMessage", "AssistantMessage", "FunctionExecution
 _MESSAGE: TypeAdapter[LLMMessage] = TypeAdapter(LLMMessage)
 
 
-def is_a_context(table: list[dict[str, Any]]) -> bool:
-    return bool(table) and table[0].get("type") in _KINDS
+def is_a_context(rows: list[LogRow]) -> bool:
+    return bool(rows) and rows[0].fields.get("type") in _KINDS
 
 
-def read_context(table: list[dict[str, Any]], participants: Participants) -> list[dict[str, Any]]:
+def read_context(rows: list[LogRow], participants: Participants) -> list[Json]:
     """Check the messages, and give each call its result."""
     if participants.kind != "agent":
         raise unusable(1, "it is from one agent's model context, which cannot describe a team")
@@ -138,31 +136,31 @@ def read_context(table: list[dict[str, Any]], participants: Participants) -> lis
     waiting: list[FunctionCall] = []
     called_at = 0  # The number of the row that made those calls.
     old_dumps = OldDumps()
-    for number, row in enumerate(table, 1):
-        message = _parse(number, row, old_dumps)
+    for row in rows:
+        message = _parse(row, old_dumps)
         if isinstance(message, FunctionExecutionResultMessage):
             answered = {result.call_id for result in message.content}
             if not answered <= {call.id for call in waiting}:
-                raise unusable(number, "its tool call is not logged")
+                raise unusable(row.number, "its tool call is not logged")
             waiting = [call for call in waiting if call.id not in answered]
         else:
             history += _interrupted(waiting)
             calls = message.content if isinstance(message, AssistantMessage) else ""
             waiting = [] if isinstance(calls, str) else calls
-            called_at = number
+            called_at = row.number
         history.append(message)
     open_tools = [call.name for call in waiting]
     check_needs_no_approval(called_at, open_tools, participants, participants.names[0])
     return [message.model_dump() for message in history + _interrupted(waiting)]
 
 
-def _parse(number: int, row: dict[str, Any], old_dumps: OldDumps) -> LLMMessage:
-    if row.get("type") not in _KINDS:
-        raise unusable(number, "the first row is from a model context, and this one is not")
+def _parse(row: LogRow, old_dumps: OldDumps) -> LLMMessage:
+    if row.fields.get("type") not in _KINDS:
+        raise unusable(row.number, "the first row is from a model context, and this one is not")
     try:
-        return _MESSAGE.validate_python(old_dumps.complete(row))
+        return _MESSAGE.validate_python(old_dumps.complete(row.fields))
     except Exception as error:
-        raise unusable(number, error) from error
+        raise unusable(row.number, error) from error
 
 
 def _interrupted(calls: list[FunctionCall]) -> list[LLMMessage]:

@@ -1,4 +1,4 @@
-"""The second step of replay: work out whose turn each row is part of, and each call's result."""
+"""Work out whose turn each row is part of, and each call's result."""
 
 import json
 from collections import Counter

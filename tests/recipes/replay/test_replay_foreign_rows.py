@@ -59,6 +59,55 @@ async def test_a_result_under_the_role_user_is_refused():
         await messages_after(*rows, ignore=["toolUseId"])
 
 
+@pytest.mark.parametrize("empty", [{}, {"role": None, "source": ""}])
+async def test_with_no_speaker_a_type_that_is_a_role_is_the_role(empty):
+    rows = [
+        {"type": "system", "content": "Answer in French."},
+        {"type": "Human", "content": "Book a room."},
+        {"type": "ai", "content": None, "tool_calls": [call("x", "book")]},
+        {"type": "tool", "content": "Room 4", "tool_call_id": "x"},
+        {"type": "assistant", "content": "Done."},
+    ]
+    assert await messages_after(*(row | empty for row in rows)) == await messages_after(*BOOKING)
+
+
+@pytest.mark.parametrize("speaker", [{"role": "user"}, {"source": "guest"}])
+async def test_beside_a_speaker_a_type_is_an_unknown_column(speaker):
+    with pytest.raises(StateError, match=re.escape("ignore=['type']")):
+        await messages_after({"type": "ai", "content": "Hello.", **speaker})
+
+
+# ---- System rows ----
+
+SUMMARY = "Earlier, the guest asked for a quiet floor."
+
+
+@pytest.mark.parametrize(
+    "speaker", [{"role": "system"}, {"role": "developer"}, {"source": "system"}, {"type": "system"}]
+)
+@pytest.mark.parametrize("first", [ASK, {"role": "system", "content": "Answer in French."}])
+async def test_a_system_row_within_the_log_is_a_doubt(speaker, first):
+    rows = [first, {**speaker, "content": SUMMARY}, reply("Done.")]
+    with pytest.raises(StateError, match=r"such as row 2\b.*accept=\['system_rows'\]"):
+        await messages_after(*rows)
+
+
+async def test_an_accepted_system_row_is_left_out():
+    rows = [ASK, {"role": "system", "content": SUMMARY}, reply("Done.")]
+    expected = await messages_after(ASK, reply("Done."))
+    assert await messages_after(*rows, accept=["system_rows"]) == expected
+
+
+@pytest.mark.parametrize("content", ["Book rooms.\n", [{"type": "text", "text": "Book rooms."}]])
+@pytest.mark.parametrize("in_a_team", [False, True])
+async def test_an_agents_own_prompt_is_no_doubt_anywhere(content, in_a_team):
+    own = agent("clerk", system_message="Book rooms.")
+    rows = [ASK, {"role": "system", "content": content}, reply("Done.", name="clerk")]
+    await replay(team(["critic", own]) if in_a_team else own, rows)
+    said = [message.content for message in await own.model_context.get_messages()]
+    assert said == ["Book a room.", "Done."]
+
+
 # ---- Other columns ----
 
 BOOKING = [ASK, calling(call("x", "book")), result("Room 4", tool_call_id="x"), reply("Done.")]
@@ -100,6 +149,34 @@ async def test_a_result_that_stands_beside_its_id_and_not_in_content_is_refused(
         await messages_after(BOOKING[1], result(None, response={"id": "x", "room": 4}))
 
 
+@pytest.mark.parametrize(
+    ("row", "missing"),
+    [
+        ({"sender": "guest", "message": "Hello."}, "role"),
+        ({"sender": "guest", "content": "Hello."}, "role"),
+        ({"type": "note", "content": "Hello."}, "role"),
+        ({"role": "user", "message": "Hello."}, "words"),
+        ({"role": "model", "parts": [{"text": "Hello."}]}, "words"),
+        ({"type": "human", "data": {"content": "Hello."}}, "words"),
+        (reply("", toolInvocations=[BOOKED]), "words"),
+        (reply(None, additional_kwargs={"tool_calls": [call("x", "book")]}), "words"),
+        (reply(None, blocks=[{"block_type": "text", "text": "Hello."}]), "words"),
+    ],
+)
+async def test_a_row_that_would_lack_a_speaker_or_words_gets_the_shape_as_advice(row, missing):
+    with pytest.raises(StateError, match=f"^Row 2 .*has no {missing}") as caught:
+        await messages_after(ASK, row)
+    advice = str(caught.value)
+    assert '{"role": "user" or "assistant", "content": ' in advice
+    assert any(repr(column) in advice for column in row)
+    assert "ignore" not in advice
+
+
+async def test_a_call_with_an_empty_name_is_refused():
+    with pytest.raises(StateError, match="^Row 2 .*its tool call has no name"):
+        await messages_after(ASK, calling(call("x", "")))
+
+
 HARMLESS = {
     "ID": 7,
     "createdAt": "2026-03-01 10:00:00",
@@ -137,24 +214,56 @@ async def test_rows_of_two_conversations_are_refused(column):
 @pytest.mark.parametrize(
     ("column", "values"),
     [
-        ("id", [10, 9, 2]),
-        ("message_id", ["10", "9", "2"]),
         ("createdAt", ["2026-03-01T10:00:05", "2026-03-01T10:00:05", "2026-03-01 10:00:00"]),
         ("timestamp", [1772359205, 1772359204.5, 1772359200]),
     ],
 )
-async def test_a_log_with_its_newest_row_first_is_refused(column, values):
-    rows = [{"role": "user", "content": f"{n}", column: each} for n, each in enumerate(values)]
+async def test_a_log_whose_times_run_backwards_is_refused_until_they_are_ignored(column, values):
     with pytest.raises(StateError, match=f"{column} runs backwards.*Reverse"):
-        await messages_after(*rows)
-    for order in (rows[::-1], [rows[2], *rows[:2]]):
-        assert len(await messages_after(*order)) == 3
-    assert len(await messages_after(*rows, ignore=[column])) == 3
+        await messages_after(*numbered(column, values))
+    assert len(await messages_after(*numbered(column, values), ignore=[column])) == 3
+
+
+def numbered(column, values):
+    return [{"role": "user", "content": f"{n}", column: each} for n, each in enumerate(values)]
+
+
+@pytest.mark.parametrize("times", [[1, 2, 3], [1, 3, 2], [2, 2, 2]])
+async def test_times_may_tie_or_fall_if_they_also_rise(times):
+    assert len(await messages_after(*numbered("timestamp", times))) == 3
+
+
+@pytest.mark.parametrize(
+    ("column", "ids"),
+    [
+        ("id", [12, 11, 14, 13]),
+        ("id", [10, 9, 2, 1]),
+        ("id", [1, 2, 4, 3]),
+        ("id", [None, 2.0, 1.0, 3.0]),
+        ("message_id", ["1", "10", "2", "3"]),
+        ("ID", ["2.0", "", "1.0", "3.0"]),
+    ],
+)
+async def test_whole_number_ids_that_fall_anywhere_are_refused_until_they_are_ignored(column, ids):
+    with pytest.raises(StateError, match=rf"{column} falls from \d+ to \d+.*Sort them by {column}"):
+        await messages_after(*numbered(column, ids))
+    assert len(await messages_after(*numbered(column, ids), ignore=[column])) == 4
+
+
+async def test_ids_are_checked_also_if_the_first_row_has_none():
+    with pytest.raises(StateError, match="id falls from 2 to 1"):
+        await messages_after(ASK, *numbered("id", [2, 1]))
+
+
+@pytest.mark.parametrize("ids", [["2", "9", "10"], [1, 1, 2], ["b", "a", "c"], ["7", "3", "f"]])
+async def test_ids_that_never_fall_or_are_no_numbers_are_read(ids):
+    assert len(await messages_after(*numbered("id", ids))) == 3
 
 
 @pytest.mark.parametrize("order", ["01123", "012123", "01230123", "0111233"])
-async def test_rows_that_were_stored_again_are_read_once(order):
-    rows = [{**BOOKING[int(n)], "id": f"m{n}", "created": at} for at, n in enumerate(order)]
+@pytest.mark.parametrize("prefix", ["m", ""])
+async def test_rows_that_were_stored_again_are_read_once(order, prefix):
+    rows = [{**BOOKING[int(n)], "id": prefix + n, "created": at} for at, n in enumerate(order)]
     assert await messages_after(*rows) == await messages_after(*BOOKING)
 
 
