@@ -81,8 +81,12 @@ def overlap(text: str, word: str) -> str:
     return next(word[:n] for n in reversed(range(len(word))) if text.endswith(word[:n]))
 
 
-def calls_without_keys(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{**call, "arguments": words_without_keys(call["arguments"])} for call in pending]
+def calls_without_keys(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Hide the keys in each call's arguments, which are None if they were never public."""
+    return [
+        {**call, "arguments": call["arguments"] and words_without_keys(call["arguments"])}
+        for call in calls
+    ]
 
 
 def _keys_within(tree: Node) -> list[str]:

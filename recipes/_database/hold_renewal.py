@@ -38,6 +38,7 @@ class RenewedHold:
     # Held while the thread uses the engine itself, so that nothing of ours runs on after the block.
     engine_in_use: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_active: bool = False  # From when the hold is taken until it is being let go.
+    has_started: bool = False  # Whether a served turn has ended its wait, and runs.
 
     def stop(self) -> None:
         """Tell the turn to stop, unless it has ended. Call it in the hold's own event loop."""
@@ -152,3 +153,12 @@ class _Renewer:
 def _is_one_of(table: sql.Table, holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
     id_hashes, holders = [hold.id_hash for hold in holds], [hold.holder for hold in holds]
     return table.c.id_hash.in_(id_hashes) & table.c.holder.in_(holders)
+
+
+def _may_go_on(holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
+    """Match the turns that run or have not expired.
+
+    A waiting turn that has expired shows as interrupted, so the person may have sent it again.
+    """
+    started = [hold.holder for hold in holds if hold.has_started]
+    return (TURNS.c.expires > NOW) | TURNS.c.holder.in_(started)
