@@ -8,9 +8,15 @@ from autogen_agentchat.agents import ApprovalResponse, MessageFilterConfig, PerS
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow, SelectorGroupChat
 from autogen_agentchat.tools import AgentTool, TeamTool
 from autogen_core.code_executor import CodeExecutor, CodeResult
-from autogen_core.memory import ListMemory, MemoryContent
+from autogen_core.memory import (
+    ListMemory,
+    Memory,
+    MemoryContent,
+    MemoryQueryResult,
+    UpdateContextResult,
+)
 from autogen_core.model_context import UnboundedChatCompletionContext
-from autogen_core.models import UserMessage
+from autogen_core.models import SystemMessage, UserMessage
 from autogen_core.tools import BaseToolWithState, TextResultContent, ToolResult, Workbench
 from autogen_ext.memory.canvas import TextCanvasMemory
 from pydantic import BaseModel
@@ -92,6 +98,24 @@ class SavedCounting(Counting):
     async def load_state(self, state):
         await super().load_state(state)
         self.count = state.get("count", 0)
+
+
+class Diary(Memory):
+    """Keeps what the person said in a dict, and shows it to the model."""
+
+    def __init__(self):
+        self.said, self.limit = {}, 3
+
+    async def update_context(self, model_context):
+        last = (await model_context.get_messages())[-1].content
+        await model_context.add_message(SystemMessage(content=f"Earlier: {self.said}"))
+        self.said[str(len(self.said))] = last
+        return UpdateContextResult(memories=MemoryQueryResult(results=[]))
+
+    async def query(self, *arguments, **options):
+        pass
+
+    add = clear = close = query
 
 
 class Echo(CodeExecutor):

@@ -7,37 +7,13 @@ from dataclasses import dataclass, field
 import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.tools import AgentTool
-from autogen_core.memory import (
-    Memory,
-    MemoryQueryResult,
-    UpdateContextResult,
-)
 from autogen_core.model_context import UnboundedChatCompletionContext
-from autogen_core.models import SystemMessage
 from blocks import every_store
-from stateful import fact
+from stateful import Diary, fact
 from support import FakeModel, Notebook, agent, talked, team
 
 from recipes import approvals, full_state
 from state_persistence import StateError, save, session
-
-
-class Diary(Memory):
-    """Keeps what the person said in a dict, and shows it to the model."""
-
-    def __init__(self):
-        self.said, self.limit = {}, 3
-
-    async def update_context(self, model_context):
-        last = (await model_context.get_messages())[-1].content
-        await model_context.add_message(SystemMessage(content=f"Earlier: {self.said}"))
-        self.said[str(len(self.said))] = last
-        return UpdateContextResult(memories=MemoryQueryResult(results=[]))
-
-    async def query(self, *arguments, **options):
-        pass
-
-    add = clear = close = query
 
 
 class SavedDiary(Diary):
