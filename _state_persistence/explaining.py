@@ -10,14 +10,15 @@ from .errors import StateError
 
 def explain(error: BaseException, api_keys: Collection[str] = ()) -> str:
     """Return the cause of an error in one line, without OPENAI_API_KEY or these `api_keys`."""
-    is_ours = isinstance(error, StateError)  # Its text is a whole sentence.
+    is_ours = isinstance(error, StateError)  # A StateError's text is a whole sentence.
     text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     if _is_unreadable_reply(error):
         text += " (is the server's reply a chat completion?)"
     for key in [*api_keys, os.getenv("OPENAI_API_KEY", "").strip()]:
         if len(key) > 3:  # Not a dummy, such as "x".
             text = text.replace(key, "[key]")
-    line = " ".join(text.partition("\nTraceback")[0].split())[:1000]  # A team adds its traceback.
+    cause = text.partition("\nTraceback")[0]  # A team adds a traceback to its error's text.
+    line = " ".join(cause.split())[:1000]
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 

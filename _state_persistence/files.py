@@ -30,7 +30,7 @@ async def locked(conversation: Path, lock_file: Path) -> AsyncIterator[None]:
 
 
 def check_not_nested(conversation: Path) -> None:
-    """Refuse a block that would wait forever for the one that its own task has open."""
+    """Refuse a second block of one task on one conversation, which would wait forever."""
     if _HOLDERS.get(conversation) is asyncio.current_task():
         raise StateError(NESTED.format(conversation))
 
@@ -45,7 +45,7 @@ def exists(path: str | Path) -> bool:
 
 
 def read(path: str | Path) -> bytes:
-    """Return the file's bytes. One that is over the size limit is refused unread."""
+    """Return the file's bytes. A file that is over the size limit is refused unread."""
     check_size(os.path.getsize(path))
     return Path(path).read_bytes()
 
@@ -58,10 +58,10 @@ async def write_in_a_thread(path: Path, data: bytes) -> None:
 
 
 def write(path: Path, data: bytes, *, replace: bool = True) -> None:
-    """Write the file in one step, and flush it. Without `replace`, one that exists is an error."""
+    """Write the file in one step, and flush it. Without `replace`, the file must be new."""
     make_folder(path.parent)
     # mkstemp gives each writer a file of its own, which only the owner can read.
-    prefix = f".{path.name[:50]}."  # The whole name could make this one too long.
+    prefix = f".{path.name[:50]}."  # With the whole name, the temporary name could be too long.
     handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=prefix, suffix=".tmp")
     try:
         with open(handle, "wb") as file:

@@ -11,10 +11,9 @@ from autogen_agentchat.messages import BaseAgentEvent, MessageFactory
 from .autogen_internals.teams import message_classes_of
 from .saved_tree import Json, SavedState, Setup, to_json
 
-# Any other class may put inner messages beside its answer, under any name.
-_PLAIN_KINDS = {*autogen_agentchat.agents.__all__, *autogen_agentchat.teams.__all__} - {
-    "MessageFilterAgent"
-}
+_AUTOGENS_KINDS = {*autogen_agentchat.agents.__all__, *autogen_agentchat.teams.__all__}
+# A class that is not among these may put inner messages beside its answer, under any name.
+_PLAIN_KINDS = _AUTOGENS_KINDS - {"MessageFilterAgent"}
 
 
 def said_in_public(
@@ -52,18 +51,30 @@ def find_answers(team: SavedState, setup: Setup | None) -> dict[str, bool]:
 
 
 def _test_for_answers(team: SavedState, setup: Setup | None) -> Callable[[Json], bool]:
-    """Go by the note that a block has made. Without one, take what another member was sent."""
+    """Return a function that tells whether a message of the thread is a task or an answer.
+
+    The function goes by the setup's note of answers. A message with no note is an answer if
+    another participant was sent its words.
+    """
     noted = (setup or {}).get("answers", {})
-    sent = cache(lambda: set(map(_words, _sent_within(team, is_bare=setup is None))))
-    return lambda dump: (
-        bool(noted[dump["id"]]) if dump.get("id") in noted else _words(dump) in sent()
-    )
+
+    @cache
+    def sent() -> set[tuple[object, bytes]]:
+        return set(map(_words, _sent_within(team, is_bare=setup is None)))
+
+    def is_an_answer(dump: Json) -> bool:
+        if dump.get("id") in noted:
+            return bool(noted[dump["id"]])
+        return _words(dump) in sent()
+
+    return is_an_answer
 
 
 def _sent_within(team: SavedState, is_bare: bool) -> Iterator[Json]:
     for name in team.participants:
         yield from team.entries[name].unread
-        if (member := team.member(name)).is_team:
+        member = team.member(name)
+        if member.is_team:
             yield from _sent_within(member, is_bare)
         elif member.is_built_in or member.is_unfinished:
             for message in (member.context or {}).get("messages", []):

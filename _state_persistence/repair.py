@@ -13,9 +13,9 @@ import pydantic_core
 from .errors import StateError
 from .saved_tree import Json, SavedState
 
-EMPTY_REPLY = "[empty message]"  # What a model reads in place of one. Never show it to a person.
+EMPTY_REPLY = "[empty message]"  # A model reads this in place of no text. A person never does.
 
-# A class of the user's own is left alone, since only it knows how its content reads.
+# A message class of the user's own is left alone, since only that class knows how it reads.
 _TEXT_KINDS = (
     "SystemMessage",
     "UserMessage",
@@ -26,7 +26,8 @@ _TEXT_KINDS = (
     "StopMessage",
 )
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-# Each escape of a JSON text, so that none is entered in its middle. Group 1 is a lone surrogate.
+# Matches every escape of a JSON text, so that no match starts in the middle of an escape.
+# Group 1 is a lone surrogate.
 _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
@@ -37,13 +38,14 @@ def check_history(name: str, messages: list[Json], *, mend: bool = False) -> Non
     """
     waiting: set[str] = set()  # The ids of tool calls with no result yet.
     for message in messages:
-        kind, content = message["type"], message["content"]
+        kind = message["type"]
+        content = message["content"]
         if kind == "FunctionExecutionResultMessage":
             waiting -= {result["call_id"] for result in content}
         elif waiting:
             break  # Results have to come straight after their calls.
         elif isinstance(content, str):
-            if mend and not (content.isascii() and content.strip()):  # Most need no call.
+            if mend and not (content.isascii() and content.strip()):  # For speed, skip sound texts.
                 message["content"] = _mended_text(content)
             continue
         elif not isinstance(content, list):
@@ -62,20 +64,21 @@ def mend_beside_the_history(saved: SavedState) -> None:
         for unread in saved.unread:
             mend_message(unread)
     elif saved.type == "SelectorManagerState":
-        for message in saved.thread:  # These go into one prompt, so one may be empty.
+        for message in saved.thread:  # The selector joins these, so an empty text is fine.
             _mend_content(message)
     elif saved.type == "TeamState" and not saved.paused_agents:
         saved.manager.json["current_turn"] = 0  # A broken run's count would shorten the next run.
     elif saved.is_unfinished:
         for message in (saved.context or {}).get("messages", []):
             mend_message(message)
-        # A call runs with its request, so that stays as it is. A selector reads the events later.
+        # A waiting call must run with its own arguments, so only the texts of results and events
+        # are mended. A selector reads the events later.
         for dump in saved.unfinished_results + saved.unfinished_events:
             _mend_content(dump)
 
 
 def mend_message(message: Json) -> None:
-    """Mend a message of a model context, or one that a participant has not read yet."""
+    """Mend a message of a model context, or a message that a participant has not read yet."""
     kind = message["type"]
     content: Any = message.get("content")
     if isinstance(content, str):
@@ -88,18 +91,25 @@ def mend_message(message: Json) -> None:
         for result in content:
             _mend_content(result)
     elif kind == "AssistantMessage":
-        for call in content:
-            call["arguments"] = _mended_arguments(call["arguments"])
-        if isinstance(thought := message.get("thought"), str):
-            message["thought"] = without_surrogates(thought) if thought.strip() else None
+        _mend_calls(message)
     elif kind in ("UserMessage", "MultiModalMessage"):
-        content[:] = [without_surrogates(p) if isinstance(p, str) else p for p in content]
+        for index, part in enumerate(content):
+            if isinstance(part, str):
+                content[index] = without_surrogates(part)
+
+
+def _mend_calls(message: Json) -> None:
+    for call in message["content"]:
+        call["arguments"] = _mended_arguments(call["arguments"])
+    thought = message.get("thought")
+    if isinstance(thought, str):
+        message["thought"] = without_surrogates(thought) if thought.strip() else None
 
 
 def without_surrogates(text: str) -> str:
     """Return the text with the replacement character in place of each lone surrogate."""
     try:
-        text.encode("utf-32")  # The fastest way to look for one.
+        text.encode("utf-32")  # The fastest way to look for a lone surrogate.
     except UnicodeEncodeError:
         return _SURROGATE.sub("\ufffd", text)
     return text
@@ -110,7 +120,8 @@ def _mended_text(text: str) -> str:
 
 
 def _mend_content(dump: Json) -> None:
-    if isinstance(content := dump.get("content"), str) and not content.isascii():
+    content = dump.get("content")
+    if isinstance(content, str) and not content.isascii():
         dump["content"] = without_surrogates(content)
 
 
@@ -125,7 +136,7 @@ def _mended_arguments(arguments: str) -> str:
     with suppress(ValueError, RecursionError):
         if isinstance(json.loads(arguments, parse_constant=_refuse), dict):
             return _ESCAPE.sub(lambda escape: "\\ufffd" if escape[1] else escape[0], arguments)
-    # As AutoGen's Anthropic client sends them, so that its requests stay the same.
+    # AutoGen's Anthropic client wraps broken arguments like this, so its requests stay the same.
     return json.dumps({"text": arguments if arguments.strip() else " "}, ensure_ascii=False)
 
 

@@ -8,9 +8,9 @@ class OldDumps:
     """Adds the fields that a dump from AutoGen 0.4 or 0.5 lacks, from the dumps before it."""
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}  # By the call's id. Ids can recur, so the latest counts.
-        self._calls: dict[object, list[Any]] = {}  # The latest of each speaker.
-        self._results: dict[object, list[Any]] = {}
+        self._names: dict[str, str] = {}  # The tool of each call id. Of equal ids, the last counts.
+        self._calls: dict[object, list[Any]] = {}  # Each speaker's latest calls.
+        self._results: dict[object, list[Any]] = {}  # Each speaker's latest results.
 
     def complete(self, dump: dict[str, Any]) -> dict[str, Any]:
         dump = with_text_metadata(dump)
@@ -20,12 +20,14 @@ class OldDumps:
                 self._names.update({call["id"]: call["name"] for call in calls})
                 self._calls[source] = calls
             case "ToolCallExecutionEvent" | "FunctionExecutionResultMessage", list(results):
-                self._results[source] = named = [self._named(result) for result in results]
+                named = [self._named(result) for result in results]
+                self._results[source] = named
                 return {**dump, "content": named}
             case "HandoffMessage", _ if "context" in dump:
                 return {**dump, "context": list(map(OldDumps().complete, dump["context"]))}
             case "ToolCallSummaryMessage", _:
-                calls, results = self._calls.pop(source, []), self._results.pop(source, [])
+                calls = self._calls.pop(source, [])
+                results = self._results.pop(source, [])
                 return {"tool_calls": calls, "results": results, **dump}
         return dump
 

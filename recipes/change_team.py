@@ -2,7 +2,7 @@
 
 python -m state_persistence_recipes.change_team
 
-This rewrites the snapshot as the new team would have saved it, and restores that.
+This rewrites the snapshot as the new team would have saved it, and restores the result.
 """
 
 from autogen_agentchat.agents import AssistantAgent
@@ -62,9 +62,9 @@ async def carry_over(
     try:
         with as_state_errors("the state is malformed"):
             changes = await _rewrite(saved, tree, renamed or {})
-            data = to_json(saved.json)  # Some of its messages now stand in several places.
+            data = to_json(saved.json)  # JSON unshares the messages that stand in several places.
         await load_into(tree, parse(data), allow_changes=True, on_losses=give_up)
-    except OtherTeamError as error:  # Its own advice is to use this recipe.
+    except OtherTeamError as error:  # That error's own advice would be to use carry_over.
         raise StateError(error.fault + _INNER_TEAM) from error
     return list(dict.fromkeys(changes))
 
@@ -95,7 +95,8 @@ async def _rewrite(saved: SavedState, tree: Node, renamed: Renamed) -> list[str]
 
 
 async def _check_kind(saved: SavedState, team: Team) -> None:
-    saved_kind, kind = saved.setups[0]["kind"], type(team).__name__
+    saved_kind = saved.setups[0]["kind"]
+    kind = type(team).__name__
     if not isinstance(team, RoundRobinGroupChat | SelectorGroupChat | Swarm):
         raise StateError(f"the participants of a {kind} cannot be changed.")
     if speaking_name_of(team) not in saved.entries:
@@ -107,15 +108,18 @@ async def _check_kind(saved: SavedState, team: Team) -> None:
 
 async def _main() -> None:
     def build(*names: str) -> RoundRobinGroupChat:
-        return RoundRobinGroupChat([AssistantAgent(n, StandIn([])) for n in names], max_turns=3)
+        agents: list[ChatAgent | Team] = [AssistantAgent(name, StandIn([])) for name in names]
+        return RoundRobinGroupChat(agents, max_turns=3)
 
     print("Using an offline stand-in, not a real model.")
-    await (old := build("writer", "critic")).run(task="My favorite color is vermilion.")
+    old = build("writer", "critic")
+    await old.run(task="My favorite color is vermilion.")
     print("A writer and a critic were told a color, and were saved before the critic's turn.")
 
     print("\n--- The code changes ---")
     new = build("author", "critic", "editor")
-    print(*await carry_over(new, await snapshot(old), renamed={"writer": "author"}), sep="\n")
+    changes = await carry_over(new, await snapshot(old), renamed={"writer": "author"})
+    print(*changes, sep="\n")
 
     print("\n--- The new team goes on, and the newcomer knows what was said ---")
     for message in (await new.run()).messages:

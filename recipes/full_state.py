@@ -28,9 +28,10 @@ from state_persistence import StandIn, ask, run_program
 
 
 class _Full:
-    """The base of the classes below. It comes before AutoGen's class, which super() then finds."""
+    """The first base of each class below, so super() here finds AutoGen's class."""
 
-    saves_full_state = is_library_class = True
+    saves_full_state = True
+    is_library_class = True
     component_provider_override: Any = None  # Else load_component() gives AutoGen's class back.
 
     async def save_state(self: Any) -> State:
@@ -80,7 +81,8 @@ class SocietyOfMindAgent(_Full, agents.SocietyOfMindAgent):
 
     async def _load_own_state(self, state: State) -> None:
         team = inner_team_of(self)
-        if (saved := SavedState(dict(state)).member(team.name)).setups:
+        saved = SavedState(dict(state)).member(team.name)
+        if saved.setups:
             await reload(team, to_json(saved.json))
         else:
             await super()._load_own_state(state)
@@ -105,22 +107,26 @@ class _Delegator(StandIn):
     async def create(self, messages: Collection[LLMMessage], **options: Any) -> CreateResult:
         result = await super().create(messages)
         *_, task = (message.content for message in messages if isinstance(message, UserMessage))
-        arguments, name = json.dumps({"task": task}), options["tools"][0]["name"]
+        arguments = json.dumps({"task": task})
+        name = options["tools"][0]["name"]
         result.content = [FunctionCall(f"call_{len(messages)}", arguments, name)]
         return result
 
 
 async def _main() -> None:
     print("Using an offline stand-in, not a real model.")
-    model, delegator = StandIn([]), _Delegator([])
+    model = StandIn([])
+    delegator = _Delegator([])
 
     def build(kind: type[agents.AssistantAgent]) -> agents.AssistantAgent:
         return kind("boss", delegator, tools=[AgentTool(kind("notary", model))])
 
     for title, kind in [("AutoGen's class", agents.AssistantAgent), ("This class", AssistantAgent)]:
-        first, second = build(kind), build(kind)
+        first = build(kind)
         await ask(first, "My favorite color is vermilion.")
-        await second.load_state(json.loads(json.dumps(await first.save_state())))
+        text = json.dumps(await first.save_state())
+        second = build(kind)
+        await second.load_state(json.loads(text))
         print(f"\n--- {title}, after a resume ---")
         print("user: What is my favorite color?")
         print(await ask(second, "What is my favorite color?"))

@@ -40,8 +40,8 @@ CREATE TABLE IF NOT EXISTS message_log (
 );
 CREATE INDEX IF NOT EXISTS message_log_by_conversation ON message_log (conversation);
 """
-# Held for each use of SQLite. A child that was forked within one would believe that it has SQLite's
-# locks, and lose rows.
+# Each use of SQLite holds this lock, and a fork waits for it. A child that was forked during a use
+# would believe that it has SQLite's file locks, and would lose rows.
 _LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -65,7 +65,7 @@ async def record(
 
 
 def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
-    """Return the conversation's messages in order, for replay(). A new one has none."""
+    """Return the conversation's messages in order, for replay(). A new conversation has none."""
     select = "SELECT message FROM message_log WHERE conversation = ? ORDER BY id"
     if not files.exists(db):
         return []
@@ -73,12 +73,12 @@ def read_log(db: str | Path, conversation: str) -> list[dict[str, Any]]:
         if not connection.execute("PRAGMA table_info(message_log)").fetchall():
             return []
         texts = [text for (text,) in connection.execute(select, [conversation])]
-    return _from_json(f"[{','.join(texts)}]")  # Faster than a call a row.
+    return _from_json(f"[{','.join(texts)}]")  # One parse is faster than a parse for each row.
 
 
 def _from_json(text: str) -> list[dict[str, Any]]:
     try:
-        return list(from_json(text, cache_strings="keys"))  # Ids and times never repeat.
+        return list(from_json(text, cache_strings="keys"))  # Values, such as ids, rarely repeat.
     except ValueError:  # The faster parser rejects half an emoji.
         return list(json.loads(text))
 

@@ -1,7 +1,7 @@
 """Put a freshly built agent or team where a log of its messages left off.
 
 Passing old messages as the next task is no resume: each agent would read its own words as a
-user's. This fills the target's own empty state from the log instead, and restores that.
+user's. This recipe fills the target's own empty state from the log, and restores that state.
 """
 
 import json
@@ -95,7 +95,7 @@ def _tools_that_need_approval(agents: dict[str, AssistantAgent]) -> set[tuple[st
         for name, agent in agents.items()
         if isinstance(agent, approvals.AssistantAgent)
         for tool, rule in agent.rules.items()
-        if rule is not False  # That is the rule of a runs_once tool.
+        if rule is not False  # False is the rule of a runs_once tool.
     }
 
 
@@ -106,9 +106,12 @@ async def _filled_state(
     agents: dict[str, AssistantAgent],
     doubts: Doubts,
 ) -> tuple[Json, dict[str, list[Json]]]:
-    """Return the target's state with the log in it, and the histories that it has no place for."""
+    """Return the target's state with the log filled in, and the histories that found no place."""
     state = SavedState(json.loads(json.dumps(await target.save_state())))
-    contexts = {n: (state.member(n) if state.is_team else state).context or {} for n in agents}
+    contexts = {}
+    for name in agents:
+        agents_state = state.member(name) if state.is_team else state
+        contexts[name] = agents_state.context or {}
     if is_a_context(table):
         histories = {target.name: read_context(table, participants)}
         contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
@@ -135,7 +138,8 @@ async def _add_messages(agent: AssistantAgent, history: list[Json]) -> None:
 
 
 def _check_doubts(name: str, doubts: Doubts, accept: Collection[str]) -> None:
-    if refused := {cause: kind for cause, kind in doubts.items() if kind not in accept}:
+    refused = {cause: kind for cause, kind in doubts.items() if kind not in accept}
+    if refused:
         causes = "; ".join(f"{cause} ({kind})" for cause, kind in refused.items())
         kinds = list(dict.fromkeys([*accept, *refused.values()]))
         raise StateError(
@@ -145,8 +149,12 @@ def _check_doubts(name: str, doubts: Doubts, accept: Collection[str]) -> None:
 
 async def _stateful_tools_called(agent: AssistantAgent, history: list[Json]) -> list[str]:
     stateful = await stateful_tool_names(agent)
-    lists = (each["content"] for each in history if stateful and each["type"] == "AssistantMessage")
-    called = {call["name"] for calls in lists if isinstance(calls, list) for call in calls}
+    if not stateful:
+        return []
+    called = set()
+    for message in history:
+        if message["type"] == "AssistantMessage" and isinstance(message["content"], list):
+            called |= {call["name"] for call in message["content"]}
     return sorted(called & stateful)
 
 
@@ -156,9 +164,27 @@ async def _stateful_tools_called(agent: AssistantAgent, history: list[Json]) -> 
 async def _participants_of(target: Any) -> tuple[Participants, dict[str, AssistantAgent]]:
     kind = next((name for team, name in _TEAMS.items() if isinstance(target, team)), "agent")
     members = [target] if kind == "agent" else teams.participants_of(target)
+    agents = _fresh_agents_among(members, is_a_team=kind != "agent")
+    factory = _FACTORY if kind == "agent" else teams.message_factory_of(target)
+    participants = Participants(
+        kind=kind,
+        names=[member.name for member in members],
+        agents={name: await _agents_by_tool(agent) for name, agent in agents.items()},
+        parse=_parse_alone if kind == "agent" else factory.create,
+        classes={**_OTHER_CLASSES, **teams.message_classes_of(factory)},
+        prompts={system_prompt_of(agent).strip() for agent in agents.values()},
+        needs_approval=_tools_that_need_approval(agents),
+    )
+    return participants, agents
+
+
+def _fresh_agents_among(
+    members: Iterable[ChatAgent | Team], is_a_team: bool
+) -> dict[str, AssistantAgent]:
+    """Return the AssistantAgents by name. Refuse a member that a log cannot fill."""
     agents = {}
     for member in members:
-        if isinstance(member, UserProxyAgent) and kind != "agent":
+        if is_a_team and isinstance(member, UserProxyAgent):
             continue
         if not isinstance(member, AssistantAgent):
             what = f"{member.name}, a {type(member).__name__}"
@@ -166,21 +192,7 @@ async def _participants_of(target: Any) -> tuple[Participants, dict[str, Assista
         if holds_messages(member.model_context):
             raise StateError(f"{member.name} already holds a conversation. Build a new one.")
         agents[member.name] = member
-
-    tools = {name: await _agents_by_tool(agent) for name, agent in agents.items()}
-    factory = _FACTORY if kind == "agent" else teams.message_factory_of(target)
-    parse = _parse_alone if kind == "agent" else factory.create
-    classes = {**_OTHER_CLASSES, **teams.message_classes_of(factory)}
-    participants = Participants(
-        kind=kind,
-        names=[member.name for member in members],
-        agents=tools,
-        parse=parse,
-        classes=classes,
-        prompts={system_prompt_of(agent).strip() for agent in agents.values()},
-        needs_approval=_tools_that_need_approval(agents),
-    )
-    return participants, agents
+    return agents
 
 
 async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> Doubts:
@@ -188,7 +200,7 @@ async def _doubts_about(target: Any, agents: dict[str, AssistantAgent]) -> Doubt
     doubts: Doubts = {}
     if teams.has_selector_func(target):
         doubts["a log does not say which speakers the selector_func chose"] = "selector_func"
-    owners = {}
+    owners = {}  # The first user of each model context, by the context's id().
     if isinstance(target, SelectorGroupChat):
         owners[id(model_context_of(target))] = "the selector"
     for name, agent in agents.items():
@@ -211,6 +223,7 @@ async def _keeps_more_than_messages(context: ChatCompletionContext) -> bool:
 
 
 async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
+    """Return each of the agent's tools, with the names of the agents within that tool."""
     names: dict[str, list[str]] = {name: [] for name in handoff_targets_of(agent)}
     for workbench in workbenches_of(agent):
         names |= {schema["name"]: [] for schema in await workbench.list_tools()}
@@ -222,7 +235,7 @@ async def _agents_by_tool(agent: AssistantAgent) -> dict[str, list[str]]:
 
 
 def _parse_alone(row: Json) -> chat.BaseChatMessage | chat.BaseAgentEvent:
-    """Read a dump for a lone agent. Of a structured message, it needs only the JSON."""
+    """Read a dump for a lone agent, which needs only the JSON of a structured message."""
     if row["type"].startswith("StructuredMessage"):
         row = {**row, "type": "TextMessage", "content": to_json(row["content"], fast=True).decode()}
     return _FACTORY.create(row)

@@ -54,7 +54,8 @@ async def handoff(model: ChatCompletionClient, path: Path) -> None:
 
     print("\n--- A swarm hands off to the user, and is saved while it waits ---")
     async with session(build, path) as team:
-        _show(result := await team.run(task="Order a scarf in my favorite color."))
+        result = await team.run(task="Order a scarf in my favorite color.")
+        _show(result)
     question = result.messages[-1]
     if not isinstance(question, HandoffMessage):
         raise RuntimeError("the model did not hand off. This scene needs one that calls tools.")
@@ -79,7 +80,8 @@ class _HandoffStandIn(StandIn):
 
     async def create(self, messages: Collection[LLMMessage], **options: Any) -> CreateResult:
         result = await super().create(messages)
-        order = re.search(r"Order (.+?) in", " ".join(str(m.content) for m in messages))
+        text = " ".join(str(message.content) for message in messages)
+        order = re.search(r"Order (.+?) in", text)
         if options.get("tools") and "favorite color" not in result.content:
             result.thought = "Which color is that?"
             result.content = [FunctionCall(f"call_{len(messages)}", "{}", "transfer_to_user")]
@@ -94,7 +96,7 @@ async def _main() -> None:
     model = choose_model(parser.parse_args().offline)
     if isinstance(model, StandIn):
         model = _HandoffStandIn([])
-    # A team logs each error's traceback, key and all, before it raises the error.
+    # A team logs each error's traceback, which can hold the API key, before it raises the error.
     logging.getLogger("autogen_core").setLevel(logging.CRITICAL)
     try:
         with tempfile.TemporaryDirectory() as folder:

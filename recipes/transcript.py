@@ -57,9 +57,12 @@ def _rows_by_speaker(data: bytes, agent: str | None, *, mend: bool) -> list[tupl
         if mend and is_a_request:
             for message in messages:
                 mend_message(message)
-        return [
-            (each.get("source") or row["role"], row) for each in messages for row in _rows(each)
-        ]
+        rows = []
+        for message in messages:
+            for row in _rows(message):
+                speaker = message.get("source") or row["role"]
+                rows.append((speaker, row))
+        return rows
 
 
 def _of_a_lone_agent(state: SavedState, agent: str | None) -> list[Json]:
@@ -75,7 +78,7 @@ def _of_a_participant(state: SavedState, agent: str) -> list[Json]:
     if agent not in state.participants:
         raise StateError(f"the team has no participant {agent!r}, only {state.participants}.")
     messages = _history(state.member(agent), repr(agent))
-    if state.member(agent).is_unfinished:  # Then it has read its buffer.
+    if state.member(agent).is_unfinished:  # An agent that has paused has read its buffer.
         return messages
     for unread in state.entries[agent].unread:
         handed = unread.get("context", []) if unread["type"] == "HandoffMessage" else []
@@ -86,7 +89,7 @@ def _of_a_participant(state: SavedState, agent: str) -> list[Json]:
 def _of_a_team(state: SavedState) -> list[Json]:
     messages = []
     for dump in said_in_public(state, _FACTORY):
-        # AutoGen's own events are gone. This one's class is not at hand, and it may be private.
+        # said_in_public() drops AutoGen's events. An event of the user's class may be private too.
         if dump["type"].endswith("Event"):
             _doubt(f"it leaves out a {dump['type']!r}, which may be an event or a chat message")
         else:
@@ -95,10 +98,11 @@ def _of_a_team(state: SavedState) -> list[Json]:
 
 
 def _history(state: SavedState, name: str) -> list[Json]:
-    if (context := state.context) is None:
+    context = state.context
+    if context is None:
         raise StateError(f"the state holds no model context of {name} to read as a request.")
     messages = list(context["messages"])
-    if state.is_unfinished:  # The context gets its step's results only when each call has one.
+    if state.is_unfinished:  # A step's results enter the context only when all are there.
         results = state.unfinished_results
         messages.append({"type": "FunctionExecutionResultMessage", "content": results})
     return messages
@@ -106,7 +110,8 @@ def _history(state: SavedState, name: str) -> list[Json]:
 
 def _as_heard(dump: Json) -> Json:
     """Return what an agent adds to its context when it reads the message."""
-    kind, content = dump["type"], dump.get("content")
+    kind = dump["type"]
+    content = dump.get("content")
     is_known = kind in message_classes_of(_FACTORY)
     if not is_known and not kind.startswith("StructuredMessage"):
         _doubt(f"only its own class knows how a {kind!r} reads")
@@ -131,8 +136,9 @@ def _rows(message: Json) -> list[Json]:
         case "AssistantMessage", str(text):
             return [{"role": "assistant", "content": text}]
         case "AssistantMessage", list(calls):
-            thought, calls = message.get("thought"), list(map(_call, calls))
-            return [{"role": "assistant", "content": thought, "tool_calls": calls}]
+            thought = message.get("thought")
+            tool_calls = list(map(_call, calls))
+            return [{"role": "assistant", "content": thought, "tool_calls": tool_calls}]
         case "FunctionExecutionResultMessage", list(results):
             return [
                 {"role": "tool", "tool_call_id": result["call_id"], "content": result["content"]}

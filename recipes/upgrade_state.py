@@ -71,7 +71,7 @@ def _rename_members(team: dict[str, Any]) -> None:
 
 
 def _upgrade_graph(manager: dict[str, Any]) -> None:
-    """Give a GraphFlow one value for each group of edges, in place of one for each node."""
+    """Give a GraphFlow one value for each group of edges, in place of a value for each node."""
     if "active_nodes" in manager:
         raise StateError("a GraphFlow state from before 0.6 does not say which node runs next.")
     for table in (manager.get("remaining", {}), manager.get("enqueued_any", {})):
@@ -85,17 +85,18 @@ def _complete(dumps: list[dict[str, Any]]) -> None:
 
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
-    """Complete a buffer's summaries from the thread, whose last messages it holds."""
+    """Complete a buffer's tool summaries from their copies at the end of the thread."""
     buffer[:] = map(with_text_metadata, buffer)  # As in the thread, or they would not match.
     earlier = reversed(thread)
     for message in reversed(buffer):
         if message["type"] == "ToolCallSummaryMessage":
-            message.update(next((each for each in earlier if message.items() <= each.items()), {}))
+            copies = (each for each in earlier if message.items() <= each.items())
+            message.update(next(copies, {}))
     _complete(buffer)
 
 
 def _unwrap(document: Any) -> tuple[Any, str]:
-    """Return the state that an app stored within the document, and where. Else the document.
+    """Return the state within an app's document, and its place. With none, return the document.
 
     upgrade() does not do this, since a custom agent's state can look like an envelope.
     """
@@ -130,10 +131,10 @@ async def _main() -> None:
         with as_state_errors("it is not JSON"):
             old, place = _unwrap(json.loads(data))
         new = upgrade(old)
-    data = to_json(new, allow_nan=True)  # A custom state may hold one.
+    data = to_json(new, allow_nan=True)  # A custom state may hold a NaN.
     try:
         files.write(args.new.resolve(), data, replace=False)
-    except FileExistsError:  # It may be OLD under another name, or a chat that has moved on.
+    except FileExistsError:  # NEW may be OLD under another name, or a chat that has moved on.
         raise StateError(f"Cannot write {args.new}: it exists. Choose another name.") from None
     if place:
         print(f"Unwrapped the state from {place}.")

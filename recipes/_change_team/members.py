@@ -17,12 +17,13 @@ from .renames import by_participant
 
 
 async def change_members(saved: SavedState, team: Any, old: list[str], new: list[str]) -> list[str]:
-    """Give the snapshot the team's participants. Say so if another one now speaks next."""
+    """Give the snapshot the team's participants. Return what else changes, in words."""
     stayed = [name for name in new if name in old]
     if not stayed:
         raise StateError(f"the state shares no participant with {team.name}.")
 
-    fresh, entries = await _empty_snapshot(team), saved.entries
+    fresh = await _empty_snapshot(team)
+    entries = saved.entries
     changes = _drop_turns(saved, left=[name for name in old if name not in new])
     if newcomers := set(new) - set(old):
         public = _public(saved, team)
@@ -30,11 +31,7 @@ async def change_members(saved: SavedState, team: Any, old: list[str], new: list
             entries[name] = fresh.entries[name]
             entries[name].unread.extend(public)
     saved.entries = {name: entries[name] for name in fresh.entries}
-
-    # The saved setups come last, and so they win.
-    groups = {g[0]["name"]: g for g in by_participant(fresh.setups) + by_participant(saved.setups)}
-    own, *_ = setups = saved.setups
-    setups[:] = [{**own, "participants": new}, *(each for name in new for each in groups[name])]
+    _set_setups(saved, fresh, new)
 
     speaker = _next_speaker(saved, old)
     has_left = speaker in old and speaker not in new
@@ -56,6 +53,14 @@ def leavers_with_data(saved: SavedState, team: Team, new: list[str]) -> list[Pla
     return leavers
 
 
+def _set_setups(saved: SavedState, fresh: SavedState, names: list[str]) -> None:
+    """Keep the saved setups of each participant that stayed, and take a newcomer's from `fresh`."""
+    groups = by_participant(fresh.setups) + by_participant(saved.setups)
+    by_name = {group[0]["name"]: group for group in groups}  # A saved group replaces a fresh one.
+    teams_own = {**saved.setups[0], "participants": names}
+    saved.setups[:] = [teams_own, *(setup for name in names for setup in by_name[name])]
+
+
 def _drop_turns(saved: SavedState, left: list[str]) -> list[str]:
     """Drop the unfinished turns of those who left, end their run, and say so."""
     paused = [name for name in left if saved.member(name).is_unfinished]
@@ -65,11 +70,11 @@ def _drop_turns(saved: SavedState, left: list[str]) -> list[str]:
 
 
 async def _empty_snapshot(team: Team) -> SavedState:
-    """Return the team's snapshot without memories and tools' states, which it may share."""
+    """Return the team's snapshot without memories and tools' states, which may be shared."""
 
     def without_extras(fields: Json) -> Json:
         fields.pop(EXTRAS_FIELD, None)
-        if METADATA_FIELD in fields:  # The team's own snapshot, or that of a team within an agent.
+        if METADATA_FIELD in fields:  # The snapshot of the team, or of a team within an agent.
             for setup in fields[METADATA_FIELD]["setup"]:
                 setup.update(memory={}, given={})
         return fields
@@ -100,7 +105,7 @@ def _set_speaker(saved: SavedState, speaker: Any, names: list[str]) -> None:
     elif "current_speaker" in manager:
         if manager["current_speaker"] not in names:
             manager["current_speaker"] = speaker if speaker in names else names[0]
-        if handoff := _last_handoff(saved):  # It overrides current_speaker.
+        if handoff := _last_handoff(saved):  # A swarm's last handoff overrides current_speaker.
             unread = [message for name in names for message in saved.entries[name].unread]
             for message in [handoff, *unread]:
                 if message["id"] == handoff["id"]:

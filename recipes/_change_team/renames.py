@@ -11,15 +11,19 @@ from _state_persistence.live_tree import Node, Place
 from _state_persistence.restore_plan import Pair, holds_data
 from _state_persistence.saved_tree import EXTRAS_FIELD, METADATA_FIELD, Json, SavedState
 
-Renamed = Mapping[str, str | None]  # From an old name to its new one, or to None if it is gone.
+Renamed = Mapping[str, str | None]  # From an old name to its new name, or to None if it is gone.
 
 
 # ---- Participants ----
 
 
 def renames_that_apply(renamed: Renamed, old: list[str], new: list[str]) -> dict[str, str]:
-    """Return the entries for these participants. Any other may be from an earlier change."""
-    renames = {name: after for name in old if (after := renamed.get(name)) and after != name}
+    """Return the renames of these participants. Other entries may be from an earlier change."""
+    renames = {}
+    for name in old:
+        after = renamed.get(name)
+        if after and after != name:
+            renames[name] = after
     kept = [renames.get(name, name) for name in old]
     for before, after in renames.items():
         if after not in new:
@@ -31,11 +35,13 @@ def renames_that_apply(renamed: Renamed, old: list[str], new: list[str]) -> dict
 
 def rename(saved: SavedState, renames: dict[str, str]) -> None:
     """Rename a team's participants, or a lone agent, in the states and in the setups."""
-    setups, owners = saved.setups, saved.setups[:1]
+    setups = saved.setups
+    owners = setups[:1]  # The setups that hold a name to change.
     states: list[Any] = [saved.json]
     if saved.is_team:
         saved.entries = {renames.get(name, name): each for name, each in saved.entries.items()}
-        states, manager = [entry.json for entry in saved.entries.values()], saved.manager.json
+        states = [entry.json for entry in saved.entries.values()]
+        manager = saved.manager.json
         for key in manager.keys() & {"previous_speaker", "current_speaker"}:
             manager[key] = renames.get(manager[key], manager[key])
         setups[0]["participants"] = [renames.get(name, name) for name in setups[0]["participants"]]
@@ -70,7 +76,7 @@ def _rename_speakers(value: Any, renames: dict[str, str]) -> None:
         _rename_speakers(value.get("context"), renames)
     elif isinstance(value, dict):
         # Within an inner team, the name of one of its own members means that member.
-        outer = {k: v for k, v in renames.items() if k not in SavedState(value).entries}
+        outer = {old: new for old, new in renames.items() if old not in SavedState(value).entries}
         _rename_speakers([value[key] for key in value if key != METADATA_FIELD], outer)
 
 
@@ -81,8 +87,12 @@ def _is_message(value: Json) -> bool:
 # ---- Classes ----
 async def accept_class(pair: Pair) -> list[str]:
     """Note the node's class, and a team's name, in its setup if they fit. Say what changed."""
-    node, setup = pair.node, pair.setup
-    if setup is None or not _fits(pair, own := SavedState(await node.target.save_state())):
+    node = pair.node
+    setup = pair.setup
+    if setup is None:
+        return []
+    own = SavedState(await node.target.save_state())
+    if not _fits(pair, own):
         return []  # The restore says what differs.
     changes = []
     if own.is_team and setup["name"] != node.name:
@@ -104,18 +114,19 @@ def _fits(pair: Pair, own: SavedState) -> bool:
         judged_later.add(EXTRAS_FIELD)
     is_same_type = saved.type == own.type or saved.is_unfinished
     same_members = saved.entries.keys() == own.entries.keys()
-    return is_same_type and same_members and saved.json.keys() - judged_later <= own.json.keys()
+    has_each_field = saved.json.keys() - judged_later <= own.json.keys()
+    return is_same_type and same_members and has_each_field
 
 
 # ---- Memories, sub-agents and tools ----
 def move_data(pair: Pair, renamed: Renamed) -> Iterator[str]:
-    """Store the node's memories and extras under their new names, and say which ones moved."""
+    """Store the node's memories and extras under their new names, and say what moved."""
     node = pair.node
     if pair.setup:
-        facts, given = pair.setup["memory"], pair.setup.get("given", {})
+        facts = pair.setup["memory"]
         moves = _moves(facts, node.memories, partial(Place, "memory"), node, renamed)
-        for saved in (facts, given):
-            _move(saved, moves)
+        _move(facts, moves)
+        _move(pair.setup.get("given", {}), moves)
         for old, new in moves.items():
             yield f"{Place('memory', old, node.name)} was renamed to {new}"
     moves = _moves(pair.extras, node.extras, Place.of, node, renamed)
@@ -125,7 +136,7 @@ def move_data(pair: Pair, renamed: Renamed) -> Iterator[str]:
 
 
 def rename_inner_agents(pair: Pair, renamed: Renamed, done: Collection[str]) -> None:
-    """Give each agent among the extras its new name. The speakers in `done` have theirs already."""
+    """Give each agent among the extras its new name. The speakers in `done` are renamed already."""
     for label, inner in pair.node.extras.items():
         saved = SavedState(pair.extras.get(label, {}))
         if isinstance(inner, Node) and saved.json and not saved.is_team:
@@ -168,19 +179,24 @@ def _moves(
     node: Node,
     renamed: Renamed,
 ) -> dict[str, str]:
-    """Return the new key of each saved one that is renamed, unless another one keeps that key."""
+    """Return the new label for each saved label that is renamed, if the new label is free."""
     moves: dict[str, str] = {}
     for old in saved:
-        entry = _entry_for(place := place_of(old, node.name), renamed)
+        place = place_of(old, node.name)
+        entry = _entry_for(place, renamed)
         for new in own:
             new_place = place_of(new, node.name)
             is_meant = new_place.kind == place.kind and new_place.name in entry
-            if is_meant and new != old and old not in moves and new not in moves.values():
+            if is_meant and new != old and new not in moves.values():
                 moves[old] = new
+                break
+    # A label is not free while saved data stays under it. Each move that is dropped can block more.
     while blocked := [old for old, new in moves.items() if new in saved and new not in moves]:
         del moves[blocked[0]]
     return moves
 
 
 def _move(saved: Json, moves: Mapping[str, str]) -> None:
-    saved.update({new: saved.pop(old) for old, new in moves.items() if old in saved})
+    # All are taken out first, since two labels may swap.
+    moved = {new: saved.pop(old) for old, new in moves.items() if old in saved}
+    saved.update(moved)

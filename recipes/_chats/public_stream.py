@@ -42,7 +42,7 @@ from .redaction import error_without_keys, log_failure, start_of_a_key, words_wi
 from .watched_model import WatchedModel, thoughts_are_words
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
-_CAUGHT_ERRORS = {  # These agents give an error as their answer, which then starts so.
+_CAUGHT_ERRORS = {  # These agents give an error as their answer, after these words.
     "OpenAIAgent": "Error generating response: ",
     "FileSurfer": "File surfing error:",
     "MultimodalWebSurfer": "Web surfing error:",
@@ -56,7 +56,7 @@ def speakers(tree: Node) -> list[Node]:
 
 
 def handoff_names(tree: Node) -> set[str]:
-    """Return the names of the agents. A handoff to any other name is one to the person."""
+    """Return the names of the agents. A handoff to any other name goes to the person."""
     return {node.name for node in speakers(tree) if not isinstance(node.target, UserProxyAgent)}
 
 
@@ -74,11 +74,13 @@ class PublicMessageFilter(ExitStack):
 
     def __init__(self, tree: Node, emit: Emit, has_decided: bool) -> None:
         super().__init__()
-        self.tree, self.emit = tree, emit
-        self.has_decided = has_decided  # Then the person has seen the words of the paused reply.
+        self.tree = tree
+        self.emit = emit
+        # After a decision, the person has already seen the words of the paused reply.
+        self.has_decided = has_decided
         self.agents = handoff_names(tree)
         self.lone: _Speaker | None = None
-        self.callback(setattr, self, "lone", None)  # The two refer to each other.
+        self.callback(setattr, self, "lone", None)  # Break the reference cycle with the _Speaker.
 
     async def attach(self) -> None:
         if not self.tree.is_team:
@@ -92,7 +94,7 @@ class PublicMessageFilter(ExitStack):
                 await self._show_the_final_answer(team.target)
 
     async def take(self, item: Any) -> None:
-        """Take each item of the run's stream. Only a lone agent's says who is speaking."""
+        """Take each item of the run's stream. A team's items come through _WatchedParticipant."""
         if self.lone:
             self.lone.take(item)
 
@@ -104,13 +106,14 @@ class PublicMessageFilter(ExitStack):
                     self.lone.answer(message)
 
     def watch_the_model_of(self, agent: Any) -> WatchedModel:
-        """Return what notes the agent's replies. A custom agent may be shared, so it has none."""
+        """Start to watch the agent's replies. A custom agent may be shared, so it is left alone."""
         if not isinstance(agent, WITH_A_MODEL) or model_client_of(agent) is None:
             return WatchedModel(None)
         return self._watched(agent)
 
     def _watched(self, agent: Any) -> WatchedModel:
-        self.enter_context(using_model_client(agent, model := WatchedModel(model_client_of(agent))))
+        model = WatchedModel(model_client_of(agent))
+        self.enter_context(using_model_client(agent, model))
         return model
 
     def show(self, source: str, words: str, is_cut_off: bool, images: Sequence[Image] = ()) -> None:
@@ -119,21 +122,27 @@ class PublicMessageFilter(ExitStack):
 
     async def _show_the_final_answer(self, team: MagenticOneGroupChat) -> None:
         model = self._watched(await manager_of(team))
-        await on_final_answer(team, lambda m: self.show(m.source, model.words, model.is_cut_off))
+        await on_final_answer(
+            team, lambda answer: self.show(answer.source, model.words, model.is_cut_off)
+        )
 
 
 class _Speaker:
     """Picks what is public from one agent's stream."""
 
     def __init__(self, node: Node, output: PublicMessageFilter) -> None:
-        self.node, self.output = node, output
-        self.name = (inner := unwrapped(node)).name
-        self.model, *self.inner_models = [output.watch_the_model_of(n.target) for n in inner.walk()]
+        self.node = node
+        self.output = output
+        inner = unwrapped(node)
+        self.name = inner.name
+        models = [output.watch_the_model_of(each.target) for each in inner.walk()]
+        self.model = models[0]
+        self.inner_models = models[1:]
         self.is_an_assistant = isinstance(inner.target, AssistantAgent)
         self.failures: list[FunctionExecutionResult] = []  # Of its tools, and of its sub-agents'.
         within = {kind for each in inner.walk() for kind in kinds(each.target)}
         self.error_starts = tuple(_CAUGHT_ERRORS[kind] for kind in within & _CAUGHT_ERRORS.keys())
-        self.open_calls = len(unfinished_agents(node))  # While there is one, sub-agents speak.
+        self.open_calls = len(unfinished_agents(node))  # While a call is open, sub-agents speak.
         self.chunks = ChunksWithoutReasoning()
         self.held = ""  # What may be the start of an API key.
 
@@ -164,7 +173,8 @@ class _Speaker:
         is_a_summary = isinstance(message, chat.ToolCallSummaryMessage)  # Of a sub-agent, perhaps.
         models = [self.model, *self.inner_models] if is_a_summary else [self.model]
         images = images_in(message.content) if isinstance(message, chat.MultiModalMessage) else []
-        self.output.show(message.source, words, any(each.is_cut_off for each in models), images)
+        is_cut_off = any(each.is_cut_off for each in models)
+        self.output.show(message.source, words, is_cut_off, images)
 
     def _check(self, item: Any) -> None:
         """Fail the turn at once, before a guarded tool's save could store this item."""
@@ -189,7 +199,8 @@ class _Speaker:
     def _end_the_chunks(self) -> None:
         if rest := words_without_keys(self.held + self.chunks.rest(self.model.words)):
             self._emit_chunk(rest)
-        self.chunks, self.held = ChunksWithoutReasoning(), ""
+        self.chunks = ChunksWithoutReasoning()
+        self.held = ""
 
     def _emit_chunk(self, words: str) -> None:
         self.output.emit("chunk", {"source": self.name, "content": words})
@@ -231,7 +242,7 @@ def words_of(
     """Return what is public of an answer. `beside` is what its model wrote beside a handoff."""
     if isinstance(node.target, UserProxyAgent):
         return message.to_text()
-    if isinstance(message, chat.ToolCallSummaryMessage):  # It can hold a sub-agent's reasoning.
+    if isinstance(message, chat.ToolCallSummaryMessage):
         return _public_summary(message, node, failures)
     if not isinstance(message, chat.HandoffMessage):
         return without_reasoning(message.to_text())
@@ -253,10 +264,15 @@ def _public_summary(
 ) -> str:
     """Take each tool's error and each sub-agent's reasoning out of the summary of a tool step."""
     names = "|".join(re.escape(each.name) for each in node.walk())
-    text, own = summary.content, list(filter(_has_failed, summary.results))
+    text = summary.content
+    own = list(filter(_has_failed, summary.results))
     if not all(result.content and result.content in text for result in own):
         return f"The tool {own[0].name} failed."  # A formatter has changed the error's text.
-    errors = {r.content: f"The tool {r.name} failed." for r in [*failures, *own] if r.content}
+    errors = {
+        result.content: f"The tool {result.name} failed."
+        for result in [*failures, *own]
+        if result.content
+    }
     for result in summary.results:
         if _has_failed(result):
             public = errors[result.content]
@@ -280,7 +296,8 @@ def _thought_within(handoff: chat.HandoffMessage, node: Node) -> str:
 def _own_text_of(handoff: chat.HandoffMessage, node: Node) -> str:
     """Return the text of Handoff(message=...). After bad arguments, `content` is an error."""
     text = handoff.content
-    if isinstance(assistant := unwrapped(node).target, AssistantAgent):
+    assistant = unwrapped(node).target
+    if isinstance(assistant, AssistantAgent):
         texts = handoff_texts_of(assistant, handoff.target)
         text = texts[0] if texts and text not in texts else text
     return "" if text.startswith("Transferred to ") else without_reasoning(text)
@@ -295,7 +312,7 @@ def public_message(source: str, words: str, images: Sequence[Image] = ()) -> Jso
 
 
 def without_images(message: Json) -> Json:
-    """Return a copy, as an event or the web service gives it. Only a view has its images."""
+    """Return the message as an event or the web service gives it. Only a view has images."""
     return {name: value for name, value in message.items() if name != "images"}
 
 

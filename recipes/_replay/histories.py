@@ -19,7 +19,7 @@ from .speakers import check_needs_no_approval, last_spoken, next_in_turn, with_i
 async def history_of(name: str, log: list[LogEntry], doubts: Doubts) -> list[Json]:
     """Return what an AssistantAgent would have added to its context as these rows went by."""
     history = []
-    previous = None  # The row before this one, if it was the agent's own.
+    previous = None  # The message of the row before, if that row was the agent's own.
     for row in log:
         if row.speaker == name:
             history += await _as_own(row, previous, doubts)
@@ -31,6 +31,7 @@ async def history_of(name: str, log: list[LogEntry], doubts: Doubts) -> list[Jso
 
 
 def _as_heard(message: LogMessage) -> list[Json]:
+    """Return what an agent adds to its context when it reads another speaker's message."""
     if isinstance(message, PlainText):
         return [{"type": "UserMessage", "source": message.source, "content": message.content}]
     if not isinstance(message, chat.BaseChatMessage):
@@ -40,7 +41,9 @@ def _as_heard(message: LogMessage) -> list[Json]:
 
 
 async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: Doubts) -> list[Json]:
-    message, name = row.message, row.message.source
+    """Return what an agent adds to its context for a row of its own turn."""
+    message = row.message
+    name = message.source
     thought = previous.content if type(previous) is chat.ThoughtEvent else None
     if isinstance(message, PlainText):
         text = message.content
@@ -54,7 +57,7 @@ async def _as_own(row: LogEntry, previous: LogMessage | None, doubts: Doubts) ->
         return [each.model_dump() for each in await context.get_messages()]
     elif isinstance(message, chat.ToolCallSummaryMessage | chat.HandoffMessage):
         if isinstance(previous, chat.ToolCallExecutionEvent):
-            return []  # Only the others read this. The agent has the calls and their results.
+            return []  # The message is for the others. The agent has the calls and results.
         doubts[f"the log lacks {name}'s tool events"] = "tool_events"
         text = message.content
     elif isinstance(message, chat.StructuredMessage):
@@ -106,7 +109,7 @@ def _whose_turn(
 def _swarms_speaker(
     log: list[LogEntry], names: list[str], agents: dict[str, AssistantAgent]
 ) -> str:
-    """Return the last speaker, or whom it handed off to. A handoff in the thread overrides it."""
+    """Return the last speaker, or whom that speaker handed off to by a tool's result."""
     last = last_spoken(log)
     if last is None:
         return names[0]
@@ -134,7 +137,7 @@ def read_context(rows: list[LogRow], participants: Participants) -> list[Json]:
         raise unusable(1, "it is from one agent's model context, which cannot describe a team")
     history: list[LLMMessage] = []
     waiting: list[FunctionCall] = []
-    called_at = 0  # The number of the row that made those calls.
+    called_at = 0  # The number of the row that made the waiting calls.
     old_dumps = OldDumps()
     for row in rows:
         message = _parse(row, old_dumps)

@@ -1,19 +1,16 @@
 """Work out whose turn each row is part of, and each call's result."""
 
-import json
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
 from itertools import takewhile
-from typing import Any
 
 from autogen_agentchat import messages as chat
 from autogen_core import FunctionCall
 from autogen_core.models import FunctionExecutionResult
 
 from .rows import Doubts, LogEntry, Participants, PlainText, unusable
+from .tool_streams import ToolStream
 
-_CUT = "The tool call was interrupted, and its outcome is unknown."
+_INTERRUPTED = "The tool call was interrupted, and its outcome is unknown."
 
 
 def assign_turns(log: list[LogEntry], participants: Participants, doubts: Doubts) -> list[LogEntry]:
@@ -23,7 +20,8 @@ def assign_turns(log: list[LogEntry], participants: Participants, doubts: Doubts
     _name_speakers(log, participants, doubts)
     log = [row for row in log if not _is_request(row)]
 
-    if len({row.message.source for row in log}) > 1 and not any(row.speaker for row in log):
+    has_several_sources = len({row.message.source for row in log}) > 1
+    if has_several_sources and not any(row.speaker for row in log):
         doubts["no participant speaks in the log, so an agent may have been renamed"] = "renamed"
     elif any(row.by_model and not (row.speaker or row.in_tool) for row in log):
         cause = "a model speaks under an unknown name, so an agent may have been renamed"
@@ -63,15 +61,18 @@ def _name_speakers(log: list[LogEntry], participants: Participants, doubts: Doub
 
     for previous, row in zip([None, *rows], rows, strict=False):
         is_an_agents = row.message.source in participants.agents
-        if is_an_agents or (previous and _is_an_answer(previous, row, participants, unannounced)):
+        if is_an_agents or _is_an_answer(previous, row, participants, unannounced):
             row.speaker = row.message.source
     if not logs_requests and _may_end_in_an_answer(rows, participants):
         _read_the_last_row(rows[-1], doubts)
 
 
 def _is_an_answer(
-    previous: LogEntry, row: LogEntry, participants: Participants, unannounced: set[str]
+    previous: LogEntry | None, row: LogEntry, participants: Participants, unannounced: set[str]
 ) -> bool:
+    """Return whether the row is a user proxy's answer, as against a new task."""
+    if previous is None:
+        return False
     source = row.message.source
     was_asked = _is_request(previous) and previous.message.source == source
     return was_asked or source in (unannounced if row.is_dump else participants.names)
@@ -92,7 +93,7 @@ def _may_end_in_an_answer(rows: list[LogEntry], participants: Participants) -> b
 
 
 def _read_the_last_row(row: LogEntry, doubts: Doubts) -> None:
-    # A dump with an id may be from record(), which logs each request. One without never is.
+    # record() logs each request for input, so in its logs such a row is a task. Its dumps have ids.
     source = row.message.source
     if isinstance(row.message, PlainText) and "id" not in (row.message.fields or {}):
         row.speaker = source
@@ -110,17 +111,17 @@ def _match_calls(log: list[LogEntry], participants: Participants, doubts: Doubts
     dropped: set[int] = set()
     for index, row in enumerate(log):
         event = row.message
-        if type(event) is PlainText or row.in_tool or event.source not in participants.agents:
+        if type(event) is PlainText or row.in_tool:
+            continue
+        if event.source not in participants.agents:
             continue
         if isinstance(event, chat.ToolCallExecutionEvent) and index not in matched:
             raise unusable(row.number, "its tool call is not logged")
         if not isinstance(event, chat.ToolCallRequestEvent):
             continue
 
-        stream = _ToolStream(event, participants, users={"user", log[0].message.source})
-        end = index + 1
-        while row.is_dump and end < len(log) and stream.takes(log[end]):
-            end += 1
+        stream = ToolStream(event, participants, users={"user", log[0].message.source})
+        end = stream.end_in(log, start=index + 1) if row.is_dump else index + 1
         if found := _find_results(log, end, event):
             end, logged = found
             matched.add(end)
@@ -137,37 +138,39 @@ def _match_calls(log: list[LogEntry], participants: Participants, doubts: Doubts
 def _find_results(
     log: list[LogEntry], start: int, calls: chat.ToolCallRequestEvent
 ) -> tuple[int, list[FunctionExecutionResult]] | None:
-    """Return the caller's next row, if that holds results of these calls."""
+    """Return the place and the results of the caller's next row, if it answers these calls."""
     ids = {call.id for call in calls.content}
     for index in range(start, len(log)):
         event = log[index].message
-        if event.source == calls.source:
-            if isinstance(event, chat.ToolCallExecutionEvent) and all(
-                result.call_id in ids for result in event.content
-            ):
-                return index, event.content
-            break
+        if event.source != calls.source:
+            continue
+        if not isinstance(event, chat.ToolCallExecutionEvent):
+            return None
+        answers_them = all(result.call_id in ids for result in event.content)
+        return (index, event.content) if answers_them else None
     return None
 
 
 def with_interrupted(
     calls: list[FunctionCall], logged: list[FunctionExecutionResult]
 ) -> list[FunctionExecutionResult]:
-    """Return the logged results, and then one for each call that has none."""
+    """Return the logged results, and then an error for each call that has no result."""
     answered = Counter(result.call_id for result in logged)  # Ids can repeat within one reply.
     results = list(logged)
     for call in calls:
         answered[call.id] -= 1
         if answered[call.id] < 0:
-            names = {"call_id": call.id, "name": call.name}
-            results.append(FunctionExecutionResult(content=_CUT, is_error=True, **names))
+            error = FunctionExecutionResult(
+                content=_INTERRUPTED, is_error=True, call_id=call.id, name=call.name
+            )
+            results.append(error)
     return results
 
 
 def _check_the_end(log: list[LogEntry], participants: Participants) -> None:
     """Check the calls that nobody has spoken after, since their turn may only have paused."""
     for row in takewhile(lambda row: not row.public, reversed(log)):
-        open_tools = [result.name for result in row.results if result.content == _CUT]
+        open_tools = [result.name for result in row.results if result.content == _INTERRUPTED]
         check_needs_no_approval(row.number, open_tools, participants, row.message.source)
 
 
@@ -182,68 +185,3 @@ def check_needs_no_approval(
                 f"the log ends in an open call of {tool}, which needs approval, and a log holds "
                 "no approvals. Append a result that says what became of the call",
             )
-
-
-class _ToolStream:
-    """Knows the rows of running AgentTools and TeamTools: a task as "user", then inner agents'."""
-
-    def __init__(
-        self, event: chat.ToolCallRequestEvent, participants: Participants, users: set[str]
-    ) -> None:
-        tools = participants.agents[event.source]
-        self.caller = event.source
-        self.called = {call.name for call in event.content}
-        self.gone = sorted(self.called - tools.keys())
-        self.inner = [name for call in event.content for name in tools.get(call.name, [])]
-        self.outer = {*participants.names, *users}
-        self.shared = sorted(self.outer.intersection(self.inner))
-        self.tasks = _tasks(c for c in event.content if c.name in self.gone or tools[c.name])
-        self.started = False  # A task has been streamed.
-        self.calling: set[str] = set()  # The inner agents that wait for a tool of their own.
-        self.asked = False  # An inner proxy waits for the person.
-
-    def takes(self, row: LogEntry) -> bool:
-        """Return whether the next row is the tools'. Call it once for each row, in order."""
-        message: Any = row.message
-        is_a_task = isinstance(message, PlainText) and message.source == "user"
-        if is_a_task and message.content in self.tasks:
-            self.tasks.remove(message.content)
-            self.started = True
-            return True
-        if not self._is_inner(row):
-            return False
-        self.asked = isinstance(message, chat.UserInputRequestedEvent)
-        if isinstance(message, chat.ToolCallRequestEvent):
-            self.tasks += _tasks(message.content)
-            self.calling.add(message.source)
-        elif isinstance(message, chat.ToolCallExecutionEvent):
-            self.calling.discard(message.source)
-        elif row.public and message.source in self.called and message.source in self.inner:
-            self.inner.remove(message.source)  # An AgentTool's agent has answered, and is done.
-        return True
-
-    def _is_inner(self, row: LogEntry) -> bool:
-        message, source = row.message, row.message.source
-        if source not in self.outer:
-            return source in self.inner or (self.started and bool(self.gone))
-        if source not in self.inner or not self.started:
-            return False
-        # A name that is used both inside and outside.
-        if source == "user":
-            return self.asked or isinstance(message, chat.UserInputRequestedEvent)
-        return source in self.calling or not isinstance(message, chat.ToolCallExecutionEvent)
-
-    def doubts(self) -> Doubts:
-        """Say why the end of an interrupted stream may have been misjudged."""
-        causes = [f"the tool {name} is gone" for name in self.gone]
-        causes += [f"the name {name} is also used within the tool" for name in self.shared]
-        cut = f"the log was cut within a tool of {self.caller}"
-        return {f"{cut}, and {cause}": "interrupted_tool" for cause in causes if self.started}
-
-
-def _tasks(calls: Iterable[FunctionCall]) -> list[object]:
-    tasks = []
-    for call in calls:
-        with suppress(ValueError, LookupError, TypeError):  # A model can write anything here.
-            tasks.append(json.loads(call.arguments)["task"])
-    return tasks
