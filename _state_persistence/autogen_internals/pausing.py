@@ -88,7 +88,8 @@ class ToolLoopAgent(AssistantAgent):
         """Run the tool in a new task. What its sub-agents say goes into `events`."""
         execute = super()._execute_tool_call
 
-        async def run(cancellation_token: CancellationToken) -> None:  # See _does_work().
+        # A stop finds the task by the name of this argument.
+        async def run(cancellation_token: CancellationToken) -> None:
             tools = self._workbench, self._handoff_tools
             _, result = await execute(call, *tools, self.name, cancellation_token, events)
             on_result(result)

@@ -3,11 +3,11 @@
 import asyncio
 import inspect
 import logging
-import sys
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from autogen_agentchat.base import Team
 from autogen_agentchat.teams import BaseGroupChat
@@ -20,12 +20,13 @@ from autogen_core import CancellationToken, MessageContext, SingleThreadedAgentR
 from ..live_tree import Node
 from .classes import AUTOGENS_PACKAGES
 from .runs import Handler, forget_the_run, intercepting
+from .task_watching import Work, watching_new_tasks
 from .teams import containers_of, manager_of
 
 _Result = TypeVar("_Result")
 _RUN: ContextVar["_RunTasks"] = ContextVar("run")  # Each task of a run inherits it.
 _AUTOGENS_LOG = logging.getLogger("autogen_core")
-_RUNTIME = SingleThreadedAgentRuntime.__module__
+_RUNTIME_MODULE = SingleThreadedAgentRuntime.__module__
 
 
 async def stoppable(
@@ -40,7 +41,7 @@ async def stoppable(
     for team in teams:
         receivers += [*await containers_of(team), await manager_of(team)]
     run = _RunTasks(is_a_team=isinstance(tree.target, Team))
-    with _TaskFactory.installed(), intercepting(receivers, run.deliver), closing(run):
+    with watching_new_tasks(_note_the_origin), intercepting(receivers, run.deliver), closing(run):
         main = run.start(work(run.token))
         try:
             await _EndOf(main, on_cancel=run.cancel)
@@ -80,7 +81,7 @@ def never_log_error_of(task: asyncio.Task[Any]) -> None:
 
 
 class _Token(CancellationToken):
-    """A token that calls all its callbacks, also if one raises, as McpWorkbench's does."""
+    """A token that calls all its callbacks, although McpWorkbench's callback raises."""
 
     def add_callback(self, callback: Callable[[], Any]) -> None:
         def call() -> None:
@@ -90,7 +91,8 @@ class _Token(CancellationToken):
         super().add_callback(call)
 
     def link_future(self, future: asyncio.Future[Any]) -> asyncio.Future[Any]:
-        self.add_callback(lambda: future.cancel())  # Looked up late: it may be a coroutine.
+        # McpWorkbench passes a coroutine, which has no cancel(), so look the method up late.
+        self.add_callback(lambda: future.cancel())
         return future
 
 
@@ -111,50 +113,36 @@ class _EndOf(asyncio.Future[None]):
         return super().cancel(msg)
 
 
-class _TaskFactory:
-    """Tells a run who starts each of its tasks. AutoGen has no list of them."""
+class _Origin(NamedTuple):
+    """How AutoGen started a task."""
 
-    def __init__(self, earlier: Any) -> None:
-        self.earlier, self.runs = earlier, 0
+    parent: asyncio.Task[Any] | None
+    work: Work  # The task's own get_coro() may be a wrapper that the host has put around this.
+    is_of_a_runtime: bool  # Whether a team's runtime started the task.
 
-    @classmethod
-    @contextmanager
-    def installed(cls) -> Iterator[None]:
-        """Wrap the event loop's own factory for as long as any run needs it."""
-        loop = asyncio.get_running_loop()
-        earlier = loop.get_task_factory()
-        factory = earlier if isinstance(earlier, cls) else cls(earlier)
-        loop.set_task_factory(factory)
-        factory.runs += 1
-        try:
-            yield
-        finally:
-            factory.runs -= 1
-            if not factory.runs and loop.get_task_factory() is factory:
-                loop.set_task_factory(factory.earlier)
 
-    def __call__(self, loop: Any, work: Any, **options: Any) -> Any:
-        if self.earlier:
-            task = self.earlier(loop, work, **options)
-        else:
-            task = asyncio.Task(work, loop=loop, **options)
-        if (run := _RUN.get(None)) and run.is_open:
-            caller: Any = sys._getframe(1)
-            while (module := caller.f_globals.get("__name__", "")).startswith("asyncio."):
-                caller = caller.f_back or sys._getframe()
-            run.starters[task] = asyncio.current_task(), module
-        return task
+def _note_the_origin(task: asyncio.Task[Any], work: Work, module: str) -> None:
+    """Tell the current run, if there is any, of a task that AutoGen or this adapter has started."""
+    run = _RUN.get(None)
+    if run and run.is_open and module.startswith((*AUTOGENS_PACKAGES, __package__)):
+        run.origins[task] = _Origin(asyncio.current_task(), work, module == _RUNTIME_MODULE)
 
 
 class _RunTasks:
-    """The tasks of one run. It cancels its speakers and tools, and waits until they have ended."""
+    """The tasks of one run. It cancels its speakers and tools, and waits until they have ended.
+
+    A job is a task that other code than AutoGen's has started, such as a tool's own code.
+    """
 
     main: asyncio.Task[Any]
 
     def __init__(self, is_a_team: bool) -> None:
-        self.is_a_team, self.is_open, self.token = is_a_team, True, _Token()
-        # For each task, the task and the module that started it.
-        self.starters: dict[asyncio.Task[Any], tuple[asyncio.Task[Any] | None, str]] = {}
+        self.is_a_team = is_a_team
+        self.is_open = True
+        self.token = _Token()
+        # These two are weak, since a finished task keeps its result.
+        self.origins: WeakKeyDictionary[asyncio.Task[Any], _Origin] = WeakKeyDictionary()
+        self.speakers: WeakSet[asyncio.Task[Any]] = WeakSet()  # Of the target's own teams.
         self.cancelled: set[asyncio.Task[Any]] = set()
         self.errors: list[Exception] = []  # Of the teams' participants and managers.
 
@@ -167,7 +155,7 @@ class _RunTasks:
     def close(self) -> None:
         """Let go of the tasks. A background job has this object in its context, and lives on."""
         self.is_open = False
-        self.starters.clear()
+        self.origins.clear()
         self.cancelled.clear()
         self.errors.clear()
         del self.main
@@ -176,15 +164,11 @@ class _RunTasks:
         self, receiver: Any, handle: Handler, message: Any, ctx: MessageContext
     ) -> Any:
         """Deliver a team's message, unless it would start work for a run that is cancelled."""
-        if ctx.cancellation_token is self.token and (task := asyncio.current_task()):
+        task = asyncio.current_task()
+        if task and ctx.cancellation_token is self.token:
             _RUN.set(self)  # A runtime of the user's own was started outside the run.
-            self.starters[task] = None, _RUNTIME
-        starts_work = (
-            isinstance(message, GroupChatRequestPublish)
-            or (isinstance(message, GroupChatStart) and ctx.is_rpc)  # Else it only passes it on.
-            or isinstance(receiver, MagenticOneOrchestrator)  # It asks its model after each answer.
-        )
-        if starts_work and ctx.cancellation_token.is_cancelled():
+            self.speakers.add(task)
+        if ctx.cancellation_token.is_cancelled() and _starts_work(receiver, message, ctx):
             return None
         try:
             return await handle(message, ctx)
@@ -202,13 +186,14 @@ class _RunTasks:
     def cancel(self) -> None:
         if self.token.is_cancelled():
             return
-        _AUTOGENS_LOG.addFilter(self._is_no_cancel)  # It would log each cancel as an error.
+        _AUTOGENS_LOG.addFilter(self._is_no_cancel)  # AutoGen would log each cancel as an error.
         if not self.is_a_team:  # A team's run has to see its speakers end.
             self.main.cancel()
         self.token.cancel()
         self._cancel_speakers_and_tools()
 
     async def finish(self, teams: list[BaseGroupChat]) -> None:
+        """Cancel what still starts until all has ended, and make the teams ready for a new run."""
         try:
             self._cancel_speakers_and_tools()
             while alive := [each for each in (self.main, *self.cancelled) if not each.done()]:
@@ -220,36 +205,51 @@ class _RunTasks:
             _AUTOGENS_LOG.removeFilter(self._is_no_cancel)
 
     def _cancel_speakers_and_tools(self) -> None:
-        for task, (parent, module) in list(self.starters.items()):
-            if not task.done() and self._is_part_of_the_run(task) and _does_work(task):
+        for task in list(self.speakers):
+            self._cancel(task)
+        for task, origin in list(self.origins.items()):
+            if task.done():
+                continue
+            if self._is_part_of_the_run(task) and _is_a_speaker_or_tool(origin.work):
                 self._cancel(task)
-            elif module == _RUNTIME and not (task.done() or self._is_part_of_the_run(parent)):
-                self._cancel(parent)  # A job that runs a team would wait for it forever.
+            elif origin.is_of_a_runtime and not self._is_part_of_the_run(origin.parent):
+                self._cancel(origin.parent)  # A job would wait forever for its stopped team.
 
     def _cancel(self, task: asyncio.Task[Any] | None) -> None:
-        if task and task is not self.main and task not in self.cancelled:
+        if task is None or task is self.main or task.done():
+            return
+        if task not in self.cancelled:  # A second cancel would cut its cleanup short.
             task.cancel()
             self.cancelled.add(task)
 
     def _is_part_of_the_run(self, task: Any) -> bool:
         """Return whether a team started the task, or AutoGen did for the run or a cancelled job."""
-        parent, module = self.starters.get(task, (None, ""))
-        if task is self.main or module == _RUNTIME:
+        if task is self.main or task in self.speakers:
             return True
-        if not (parent and module.startswith((*AUTOGENS_PACKAGES, __package__))):
+        if task not in self.origins:
             return False
-        return parent.cancelled() or self._is_part_of_the_run(parent)
+        origin = self.origins[task]
+        if origin.is_of_a_runtime or (origin.parent and origin.parent.cancelled()):
+            return True
+        return self._is_part_of_the_run(origin.parent)
 
     def _is_no_cancel(self, record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
-def _does_work(task: asyncio.Task[Any]) -> bool:
-    """Return whether one of AutoGen's tasks is a speaker or a tool, by its arguments' names.
+def _starts_work(receiver: Any, message: Any, ctx: MessageContext) -> bool:
+    if isinstance(receiver, MagenticOneOrchestrator):
+        return True  # This manager asks its model after each answer.
+    if isinstance(message, GroupChatStart):
+        return ctx.is_rpc  # Any other copy only tells a participant of the task.
+    return isinstance(message, GroupChatRequestPublish)
+
+
+def _is_a_speaker_or_tool(work: Any) -> bool:
+    """Tell what one of AutoGen's coroutines does, by the names of its variables.
 
     A message on its way does not count. After its cancel, only some participants would have it.
     """
-    work: Any = task.get_coro()
     names = inspect.getcoroutinelocals(work)
     if "message_context" in names:
         has_begun = inspect.getcoroutinestate(work) != inspect.CORO_CREATED
