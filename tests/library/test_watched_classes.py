@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 import httpx
 import pytest
-from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.agents import AssistantAgent, BaseChatAgent
 from autogen_core.models import SystemMessage
 from autogen_core.tools import BaseTool
 from desk import Desk
@@ -384,3 +384,18 @@ async def test_a_value_that_would_not_come_back_is_named(place, build):
             pytest.fail("the block must not run")
     for caught in (by_snapshot, by_a_block):
         assert f"the value at {place} would not come back" in str(caught.value)
+
+
+async def test_a_served_agent_that_is_made_from_scratch_may_have_a_constant():
+    chats = pytest.importorskip("recipes.chats", reason='install ".[web]"')
+    methods = {name: getattr(Notebook, name) for name in ("on_messages", "on_reset")}
+    kind = type("CountDown", (BaseChatAgent,), {**methods, "produced_message_types": ()})
+
+    def build():
+        target = kind("countdown", "Counts down.")
+        target._count = 3
+        return target
+
+    async with chats.Chats(build, "sqlite:///sessions.db") as served:
+        *_, done = [event async for event in served.send("chat", "Go.")]
+    assert done.data == {"reply": "Noted."}
