@@ -29,7 +29,7 @@ import warnings
 from collections.abc import AsyncGenerator, Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_core.models import (
@@ -46,7 +46,7 @@ from dotenv import load_dotenv
 
 
 async def demo(model: ChatCompletionClient, color: str) -> int:
-    """Tell one agent a color, ask a new one for it, and return the exit code."""
+    """Tell one agent a color, ask a new agent for the color, and return the exit code."""
     question = "What is my favorite color?"
 
     print("--- First Interaction: Establishing a preference ---")
@@ -100,7 +100,7 @@ def _verdict(color: str, answer: str, guess: str) -> int:
 
 _DEFAULT_MODEL = "gpt-6-luna"
 _TIMEOUT_SECONDS = 60
-# These call tools only with reasoning off. Others, such as gpt-6-astra, reject that setting.
+# These models call tools only with reasoning off. Others, such as gpt-6-astra, reject the setting.
 _NO_REASONING = re.compile(r"\bgpt-(6-luna|6-sol|5\.6)")
 
 
@@ -181,6 +181,25 @@ def read_env() -> None:
 
 def main() -> None:
     """Run the demo or, with --session, one turn of a saved chat."""
+    args = _parse_arguments()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal takes an emoji.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        if args.session is not None:
+            _run_session(args.session, args.message, args.offline)
+        sys.exit(asyncio.run(_run_demo(choose_model(args.offline), args.color.strip())))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:  # One line, and no traceback, which could show the API key.
+        line = f"{type(error).__name__}: {error}"
+        key = os.getenv("OPENAI_API_KEY", "").strip()
+        if len(key) > 3:  # Not a dummy, such as "x".
+            line = line.replace(key, "[key]")
+        sys.exit("Error: " + " ".join(line.split()))
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Save an AutoGen agent, and resume it.")
     parser.add_argument("message", nargs="?", default="", help="what to say, with --session")
     parser.add_argument("--session", metavar="FILE", help="run one turn of the chat in this file")
@@ -191,23 +210,7 @@ def main() -> None:
         parser.error("--session FILE and a message go together")
     if not args.color.strip():
         parser.error("--color needs a color")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal takes an emoji.
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        model = choose_model(args.offline, required=args.session is not None)
-        if args.session is not None:
-            from _state_persistence.command_line import print_a_turn, run_program
-
-            run_program(print_a_turn(build_agent, model, args.session, args.message))
-        sys.exit(asyncio.run(_run_demo(model, args.color.strip())))
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
-    except Exception as error:  # One line, and no traceback, which could show the key.
-        line, key = f"{type(error).__name__}: {error}", os.getenv("OPENAI_API_KEY", "").strip()
-        if len(key) > 3:  # Not a dummy, such as "x".
-            line = line.replace(key, "[key]")
-        sys.exit("Error: " + " ".join(line.split()))
+    return args
 
 
 async def _run_demo(model: ChatCompletionClient, color: str) -> int:
@@ -215,6 +218,19 @@ async def _run_demo(model: ChatCompletionClient, color: str) -> int:
         return await demo(model, color)
     finally:
         await model.close()
+
+
+def _run_session(path: str, message: str, offline: bool) -> NoReturn:
+    """Hand over to the library, which runs the turn and exits."""
+    if not find_spec("_state_persistence"):
+        sys.exit(f"Error: {_needs_the_library('--session')}")
+    from _state_persistence.command_line import print_a_turn, run_program
+
+    run_program(print_a_turn(build_agent, choose_model(offline, required=True), path, message))
+
+
+def _needs_the_library(what: str) -> str:
+    return f"{what} needs the folder _state_persistence. Copy it beside {__file__}."
 
 
 if __name__ == "__main__":
@@ -234,4 +250,4 @@ else:
 
     def __getattr__(name: str) -> Any:
         kind = AttributeError if name.startswith("_") else ImportError  # Python asks for __path__.
-        raise kind(f"{name} needs the folder _state_persistence. Copy it beside {__file__}.")
+        raise kind(_needs_the_library(name))

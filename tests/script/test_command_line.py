@@ -245,6 +245,15 @@ def test_a_lone_copy_gives_the_demos_names_and_says_what_session_needs():
     assert "ImportError: session needs the folder _state_persistence" in done.stderr
 
 
+@pytest.mark.parametrize("model", [[], ["--offline"]])
+def test_beside_a_lone_copy_a_session_says_which_folder_is_missing(model):
+    shutil.copy(SCRIPT, ".")
+    done = run_alone(SCRIPT.name, *model, "--session", "chat.json", "Hi")
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.startswith("Error: --session needs the folder _state_persistence. Copy it beside")
+
+
 def test_a_dummy_key_does_not_garble_the_demos_error(server):
     server.answer = lambda request: (400, {"error": {"message": "context too long"}})
     assert "context too long" in call(MAIN, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="x").stderr
