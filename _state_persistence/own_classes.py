@@ -19,9 +19,10 @@ from .autogen_internals.workbenches import shown_name_of, tools_of, workbenches_
 from .errors import StateError
 from .live_tree import ExtraState, Node
 from .object_notes import is_saved_by_an_open_block, notes_on
-from .plain_data import not_saved_of, own_attributes_of, plain_data_of
+from .plain_data import PlainData, not_saved_of, own_attributes_of, plain_data_of
 
-_LOCK = threading.Lock()  # Blocks in several threads can share an object.
+# Blocks in several threads can share an object. The garbage collector can end a block at any time.
+_LOCK = threading.RLock()
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Watched:
         before = notes_on(self.value).baseline
         if before is None:
             return []
-        now = _values_by_attribute(self.value)
+        now = _values_in(plain_data_of(self.value))
         names = [name for name in before | now if name not in not_saved_of(self.value)]
         return [name for name in names if before.get(name) != now.get(name)]
 
@@ -61,7 +62,6 @@ def watching_own_classes(tree: Node) -> Iterator[None]:
     with _LOCK:
         for each in watched:
             _check_is_unused(each)
-            _check_holds_no_unsaved_agent(each, tree)
         for each in watched:
             notes_on(each.value).open_blocks += 1
     try:
@@ -76,12 +76,14 @@ def watching_own_classes(tree: Node) -> Iterator[None]:
 
 
 def note_baselines(tree: Node) -> None:
-    """Note the data of each watched object, now that its conversation is loaded."""
+    """Note the data of each watched object. Refuse an agent within it that nothing saves."""
     for each in _watched_in(tree):
+        data = plain_data_of(each.value)
+        _check_holds_no_unsaved_agent(each, data, tree)
         with _LOCK:
             notes = notes_on(each.value)
             if notes.open_blocks and notes.baseline is None:
-                notes.baseline = _values_by_attribute(each.value)
+                notes.baseline = _values_in(data)
 
 
 def check_unchanged(tree: Node) -> None:
@@ -101,17 +103,19 @@ def _check_is_unused(watched: _Watched) -> None:
         )
 
 
-def _check_holds_no_unsaved_agent(watched: _Watched, tree: Node) -> None:
+def _check_holds_no_unsaved_agent(
+    watched: _Watched, data: dict[str, PlainData], tree: Node
+) -> None:
     in_the_tree = {id(node.target) for node in tree.walk()}
-    for attribute, data in plain_data_of(watched.value).items():
-        for agent in data.agents:
+    for attribute, within in data.items():
+        for agent in within.agents:
             if id(agent) not in in_the_tree and not is_saved_by_an_open_block(agent):
                 fault = f"{watched.name} holds {agent.name} in {attribute}, and nothing saves that."
                 raise StateError(f"{fault} {watched.cure([attribute])}")
 
 
-def _values_by_attribute(value: object) -> dict[str, list[object]]:
-    return {name: data.values for name, data in plain_data_of(value).items()}
+def _values_in(data: dict[str, PlainData]) -> dict[str, list[object]]:
+    return {attribute: within.values for attribute, within in data.items()}
 
 
 # ---- Outside a block, where there is no baseline ----

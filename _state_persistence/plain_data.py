@@ -35,6 +35,7 @@ from .object_notes import is_saved_by_an_open_block
 
 _MAX_ITEMS = 1_000  # A larger container is compared by its length.
 _VALUES = (str, bytes, bytearray, Number, date, time, timedelta, Enum, PurePath, UUID)
+_SCALARS = {str, int, float, bool}
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _SETTINGS = ("saves_full_state", "not_saved", "component_config_schema")
 _NO_DATA = [None]
@@ -75,7 +76,10 @@ def _walk(start: object, owner: object) -> PlainData:
                 places[id(value)] = len(data.values)
             size, parts = _parts_of(value, owner)
             data.values.append(("size", size))
-            waiting += parts
+            if set(map(type, parts)) <= _SCALARS:  # To save time, as for a list of embeddings.
+                data.values += parts
+            else:
+                waiting += parts
     return data
 
 
