@@ -26,7 +26,7 @@ class StateError(Exception):
     """The conversation cannot be saved or resumed exactly. The message says why."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())  # It can quote a name from a file.
+        return printable(super().__str__())  # The text can quote a name from a file.
 
 
 @contextmanager
@@ -43,7 +43,9 @@ def as_state_errors(problem: str, hint: str = "") -> Iterator[None]:
     except Exception as error:
         cause = error.__cause__ or error
         detail = f"{type(cause).__name__}: {cause}"
-        if isinstance(cause, ValidationError):  # Its own text is long and quotes the conversation.
+        if isinstance(
+            cause, ValidationError
+        ):  # Pydantic's text is long and quotes the conversation.
             first = cause.errors()[0]
             detail = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         raise StateError(f"{problem} ({detail}).{hint}") from error

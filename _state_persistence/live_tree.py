@@ -1,4 +1,4 @@
-"""An agent or a team, with all agents and teams within it. The outermost one is the target."""
+"""An agent or a team, with all agents and teams within it. The outermost is the target."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -68,7 +68,7 @@ class Place:
 
     @property
     def words(self) -> str:
-        """Return words such as "tool counter", or only "canvas" if that has no name of its own."""
+        """Return words such as "tool counter", or only "canvas" for a place with no name."""
         if self.kind in _FIXED_LABELS:
             return self.name.replace("_", " ")
         return f"{self.kind} {self.name}"
@@ -82,10 +82,10 @@ class Node:
     """One agent or team in the tree."""
 
     target: Any
-    members: list["Node"]  # Its participants or its inner team. AutoGen's state holds theirs.
-    sub_agents: list[tuple[str, "Node"]]  # Those in its tools or its filter, each with its label.
-    tool: Any = None  # The AgentTool or TeamTool that runs it, if it is a sub-agent.
-    # tool_state.py fills in the rest, which takes time.
+    members: list["Node"]  # The participants or the inner team. AutoGen saves them with this node.
+    sub_agents: list[tuple[str, "Node"]]  # The agents in its tools or its filter, with labels.
+    tool: Any = None  # The AgentTool or TeamTool that runs a sub-agent.
+    # tool_state.py fills in these two fields, since that can need a call to a tool server.
     extras: dict[str, "ExtraState | Node"] = field(default_factory=dict)  # By label.
     schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
 
@@ -120,7 +120,7 @@ class Node:
 
     @cached_property
     def memories(self) -> dict[str, ListMemory]:
-        """Return an agent's list memories by name. Those with one name go by their position."""
+        """Return an agent's list memories by name. A repeated name gets its position added."""
         found: dict[str, ListMemory] = {}
         for place, memory in enumerate(memories_of(self.target), 1):
             if isinstance(memory, ListMemory):
@@ -129,11 +129,11 @@ class Node:
 
     @property
     def has_a_hosted_thread(self) -> bool:
-        """Return whether a service keeps its messages, so that a state holds only their address."""
+        """Return whether a service keeps the agent's messages, and a state only their address."""
         return bool(kinds(self.target) & WITH_A_HOSTED_THREAD)
 
     def walk(self, enters: Callable[["Node"], bool] = lambda _: True) -> Iterator["Node"]:
-        """Yield this node and, if `enters` agrees, each one within it, at any depth."""
+        """Yield this node and all nodes within it. Skip the children where `enters` says no."""
         yield self
         for child in self.children if enters(self) else []:
             yield from child.walk(enters)
@@ -143,7 +143,7 @@ class Node:
         return [node.target for node in self.walk() if isinstance(node.target, kind)]
 
     def with_members(self) -> Iterator["Node"]:
-        """Yield this node, and each one whose state is within AutoGen's state of it."""
+        """Yield this node and its members, at any depth. One save_state() covers them all."""
         yield self
         for member in self.members:
             yield from member.with_members()
@@ -160,18 +160,23 @@ class Node:
 def tree_of(target: Target, tool: object = None) -> Node:
     """Find all agents and teams within the target."""
     if isinstance(target, BaseGroupChat):
-        return Node(target, list(map(tree_of, teams.participants_of(target))), [], tool)
+        participants = [tree_of(each) for each in teams.participants_of(target)]
+        return Node(target, members=participants, sub_agents=[], tool=tool)
     if isinstance(target, SocietyOfMindAgent):
-        return Node(target, [tree_of(agents.inner_team_of(target))], [], tool)
+        inner_team = tree_of(agents.inner_team_of(target))
+        return Node(target, members=[inner_team], sub_agents=[], tool=tool)
     if isinstance(target, MessageFilterAgent):
-        return Node(target, [], [("wrapped_agent", tree_of(agents.wrapped_agent_of(target)))], tool)
-    sub_agents = [
-        (f"agent {shown_name_of(own, workbench)}", tree_of(runner, own))
-        for workbench in workbenches_of(target)
-        for own in stateful_tools_of(workbench)
-        if (runner := runner_of(own)) is not None
-    ]
-    return Node(target, [], sub_agents, tool)
+        wrapped = tree_of(agents.wrapped_agent_of(target))
+        return Node(target, members=[], sub_agents=[("wrapped_agent", wrapped)], tool=tool)
+    return Node(target, members=[], sub_agents=list(_sub_agents_in_tools(target)), tool=tool)
+
+
+def _sub_agents_in_tools(agent: Target) -> Iterator[tuple[str, Node]]:
+    for workbench in workbenches_of(agent):
+        for tool in stateful_tools_of(workbench):
+            runner = runner_of(tool)
+            if runner is not None:
+                yield f"agent {shown_name_of(tool, workbench)}", tree_of(runner, tool)
 
 
 async def build_tree(build: Build[Any]) -> Node:

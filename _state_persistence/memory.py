@@ -1,6 +1,6 @@
 """The facts of a ListMemory, which AutoGen's state leaves out.
 
-A fact is either the conversation's own, or build() gave it. A snapshot notes the given ones by
+A fact is either the conversation's own, or build() gave it. A snapshot notes the given facts by
 their hashes, so that a later block can bring them up to date and leave the others alone.
 """
 
@@ -27,7 +27,7 @@ _MIME_TYPES = {str(each): each for each in MemoryMimeType}
 @dataclass
 class SavedMemory:
     facts: list[MemoryContent]
-    given: list[str]  # The hashes of what build() gave last. The conversation may have removed it.
+    given: list[str]  # The hashes of build()'s last facts, also of those that were removed since.
 
     def has_own_facts(self) -> bool:
         return bool(Counter(_hashes(self.facts)) - Counter(self.given))
@@ -72,7 +72,7 @@ def saved_memory_of(memory: ListMemory) -> SavedMemory:
 
 
 def fill_memory(memory: ListMemory, saved: SavedMemory) -> None:
-    memory.content = saved.facts  # Never in place: other conversations may have that list.
+    memory.content = saved.facts  # A new list, since other conversations may have the old list.
     notes_on(memory).given_facts = saved.given
 
 
@@ -132,7 +132,7 @@ def update_facts(given: FactsFromBuild, *, allow_changes: bool) -> None:
     known = set(earlier)
     for fact, its_hash in zip(memory.content, _hashes(memory.content), strict=True):
         known.add(its_hash)
-        if leaving[its_hash]:  # A further copy is one that the conversation added.
+        if leaving[its_hash]:  # Counted, so that an equal fact of the conversation stays.
             leaving[its_hash] -= 1
         else:
             facts.append(fact)
@@ -150,26 +150,29 @@ def facts_of(node: Node) -> set[str]:
 
 def remove_from_history(agent: SavedState, known: set[str], removed: set[str]) -> None:
     """Take the facts out of each numbered list in the agent's model context."""
-    if not (removed and (context := agent.context) and "messages" in context):
+    context = agent.context
+    if not (removed and context and "messages" in context):
         return
     for message in context["messages"]:
         if message["type"] == "SystemMessage" and message["content"].startswith(_HEADING):
             kept = [fact for fact in _listed(message["content"], known) if fact not in removed]
             lines = [f"{number}. {fact}\n" for number, fact in enumerate(kept, 1)]
             message["content"] = _HEADING + "".join(lines)
-    if context.keys() == {"messages"}:  # Another field may count them, as a summary does.
+    # Drop an emptied list, unless another field may count the messages, as a summary does.
+    if context.keys() == {"messages"}:
         context["messages"][:] = [m for m in context["messages"] if m["content"] != _HEADING]
 
 
 def remove_from_events(saved: SavedState, removed: dict[str, set[str]]) -> None:
     """Take each agent's removed facts out of a team's thread, or out of an unfinished turn."""
     for event in saved.thread if saved.is_team else saved.unfinished_events:
-        if event["type"] == "MemoryQueryEvent" and (facts := removed.get(event["source"])):
+        if event["type"] == "MemoryQueryEvent" and event["source"] in removed:
+            facts = removed[event["source"]]
             event["content"] = [f for f in event["content"] if str(f["content"]) not in facts]
 
 
 def _listed(text: str, known: set[str]) -> Iterator[str]:
-    """Yield the facts of a numbered list. A known one may have numbered lines of its own."""
+    """Yield the facts of a numbered list. A known fact may have numbered lines of its own."""
     with_lines = sorted((fact for fact in known if "\n" in fact), key=len, reverse=True)
     start = len(_HEADING)
     number = 1
@@ -193,7 +196,8 @@ def _pack(fact: MemoryContent) -> dict[str, Any]:
 
 def _unpack(dump: dict[str, Any]) -> MemoryContent:
     mime_type = _MIME_TYPES.get(dump["mime_type"], dump["mime_type"])
-    if isinstance(content := dump["content"], str):  # Each request holds it.
+    content = dump["content"]
+    if isinstance(content, str):  # Half an emoji in a fact would fail each later request.
         content = without_surrogates(content)
     return MemoryContent.model_validate({**dump, "content": content, "mime_type": mime_type})
 

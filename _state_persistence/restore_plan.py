@@ -19,17 +19,17 @@ class Pair:
     """A node, and what was saved for it. To change `saved` or `setup` changes the snapshot."""
 
     node: Node
-    saved: SavedState  # Empty, if its team is a subclass whose state has a shape of its own.
+    saved: SavedState  # Empty within a team whose class gives its state another shape.
     setup: Setup | None  # A bare state has none.
 
     @property
     def extras(self) -> Json:
-        """Return the saved extras by label. In a custom agent's state, that field is its own."""
+        """Return the saved extras by label. A custom agent may use that field for anything."""
         return self.saved.json.get(EXTRAS_FIELD, {}) if can_have_extras(self.node.target) else {}
 
 
 def pairs_of(node: Node, saved: SavedState) -> Iterator[Pair]:
-    """Yield the node and each one within it that was saved. Refuse those of another target.
+    """Yield a pair for each node that was saved. Refuse the state of another target.
 
     A pair is checked only after it was yielded, so the caller can still make it fit.
     """
@@ -49,7 +49,8 @@ def _pairs(node: Node, saved: SavedState, setups: list[Setup] | None) -> Iterato
     for member in node.members:
         yield from _pairs(member, saved.member(member.name), setups)
     for label, earlier in match_labels(pair.extras, node.extras).items():
-        if isinstance(inner := node.extras[label], Node):
+        inner = node.extras[label]
+        if isinstance(inner, Node):
             yield from pairs_of(inner, SavedState(pair.extras[earlier]))
 
 
@@ -77,7 +78,7 @@ class Plan:
     sub_agents: dict[int, Placement] = field(default_factory=dict)
     memories: dict[int, Placement] = field(default_factory=dict)
     lost: list[Place] = field(default_factory=list)  # The next save would erase their data.
-    new: list[Place] = field(default_factory=list)  # Nothing was saved for these.
+    new: list[Place] = field(default_factory=list)  # Places for which nothing was saved.
 
     @classmethod
     def of(cls, pairs: list[Pair]) -> "Plan":
@@ -115,11 +116,11 @@ class Plan:
             placement = Placement(extra, saved, Place.of(earlier, node.name))
             if isinstance(extra, Node):
                 self._put(self.sub_agents, extra.target, placement)
-            elif saved is not None:  # The note of a workbench whose save_state raised.
+            elif saved is not None:  # Older files have None for a workbench with no state.
                 self._put(self.extras, extra.holder, placement)
 
     def _put(self, placements: dict[int, Placement], holder: object, new: Placement) -> None:
-        """Add the placement. If an edit has made one object of two, that holds only one state."""
+        """Add the placement. If the code now has one object in place of two, one state is lost."""
         first = placements.setdefault(id(holder), new)
         if new is first or new.saved == first.saved or not new.has_data():
             return
@@ -149,7 +150,7 @@ class UnknownFields:
     owner: str
 
     async def lost_places(self) -> list[Place]:
-        """Ask the holder again once it is loaded, since it may leave out a field that is empty."""
+        """Return the fields that are still missing after the load. An empty field may be absent."""
         own = await self.holder.save_state()
         return [Place("field", name, self.owner) for name in self.names if name not in own]
 
@@ -168,7 +169,8 @@ async def _unknown_fields_of(pair: Pair) -> list[UnknownFields]:
         unusual = {name: pair.saved.json[name] for name in pair.saved.unusual_fields}
         known = {EXTRAS_FIELD} if can_have_extras(target) else set()
         found.append(await _fields(target, unusual, known, node.name))
-    if (context := model_context_of(target)) is not None and can_have_extras(target):
+    context = model_context_of(target)
+    if context is not None and can_have_extras(target):
         saved = pair.saved.context or {}
         known = {"messages"} if is_autogens(context.save_state) else set()
         found.append(await _fields(context, saved, known, f"{node.name}'s model context"))
@@ -189,7 +191,7 @@ def holds_data(state: object) -> bool:
     if not isinstance(state, Mapping):
         return state not in (None, "", [])
     saved = SavedState(dict(state))
-    if saved.is_manager:  # It has a count and a speaker before anyone has spoken.
+    if saved.is_manager:  # Even a new manager has a count and a speaker.
         return bool(saved.thread)
     if any(map(has_own_facts, saved.setups)):
         return True
@@ -208,5 +210,5 @@ def has_own_facts(setup: Setup) -> bool:
 
 
 def _is_a_summary(name: str, value: object) -> bool:
-    """Return whether it is the summary of RecentTurns, which also keeps each message."""
+    """Return whether the field is RecentTurns' summary, which can be written again."""
     return name == "summary" and isinstance(value, Mapping) and value.keys() == {"text", "covers"}

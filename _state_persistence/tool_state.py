@@ -95,7 +95,7 @@ def _extra(holder: object, save: Callable[..., Any], load: Callable[..., Any]) -
 
 
 def match_labels(saved: Collection[str], own: Collection[str]) -> dict[str, str]:
-    """Return the saved label for each own label that has one.
+    """Return a dict from the target's labels to the saved labels that they match.
 
     A workbench that gained or lost a tool is known by its class and the tools that it kept. If it
     kept none, it is known by its class, as long as only one of that class is left on each side.
@@ -116,7 +116,8 @@ def match_labels(saved: Collection[str], own: Collection[str]) -> dict[str, str]
 def _workbenches_by_class(labels: Iterable[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for label in labels:
-        if (place := Place.of(label, "")).kind == "workbench":
+        place = Place.of(label, "")
+        if place.kind == "workbench":
             found[place.name].append(label)
     return found
 
@@ -130,7 +131,7 @@ def _is_same_workbench(one: str, other: str) -> bool:
 def _by_label(found: list[tuple[str, ExtraState | Node]]) -> dict[str, ExtraState | Node]:
     extras: dict[str, ExtraState | Node] = {}
     for label, extra in found:
-        while label in extras:  # Those with one label go by their order.
+        while label in extras:  # Extras with the same label are told apart by their order.
             label += "'"
         extras[label] = extra
     return extras
@@ -145,7 +146,7 @@ async def tool_schemas_of(agent: object) -> list[Mapping[str, Any]]:
 
 
 async def schemas_of(workbench: Workbench) -> list[Mapping[str, Any]]:
-    """Return the schemas of its tools or, if its server has died, those that it listed last."""
+    """Return the schemas of the workbench's tools. If its server has died, return the last ones."""
     notes = notes_on(workbench)
     try:
         schemas: list[Mapping[str, Any]] = list(await workbench.list_tools())
@@ -172,7 +173,7 @@ async def _keeps_a_state(name: str, save: Callable[[], Awaitable[object]]) -> bo
 
     An empty state counts, since it can fill later. Raise StateError if the method fails.
     """
-    if is_autogens(save):  # These return only a label, or the states of what is within.
+    if is_autogens(save):  # AutoGen's methods return only a label, or their tools' states.
         return False
     try:
         await save()
@@ -221,7 +222,7 @@ async def _save_typed(tool: BaseTool[Any, Any]) -> State:
     """Return a typed state as JSON. AutoGen's dump would leave a date or a set in it."""
     assert isinstance(tool, BaseToolWithState)
     state = tool.save_state()
-    with suppress(ValueError):  # Then it is saved as AutoGen would save it.
+    with suppress(ValueError):  # A state that JSON changes gets AutoGen's dump, below.
         as_json: State = state.model_dump(mode="json", by_alias=True)
         if state.model_validate(as_json) == state:
             return as_json
@@ -264,7 +265,7 @@ async def _load_canvas(canvas: TextCanvas, files: list[Any]) -> None:
 
 
 async def _save_groups(graph: GraphFlow) -> list[list[str]]:
-    """Return the groups of edges that have fired. Without them, a cycle ends early."""
+    """Return the groups of edges that have fired. A resumed cycle would end early without them."""
     fired = await fired_groups_of(graph)
     return sorted([node, group] for node, groups in fired.items() for group in groups)
 

@@ -1,4 +1,4 @@
-"""Check that a saved state fits its target. AutoGen's load_state() takes a wrong one silently.
+"""Check that a saved state fits its target. AutoGen's load_state() takes a wrong state silently.
 
 A setup is what a snapshot notes about how an agent or a team was built.
 """
@@ -113,7 +113,7 @@ def _changes(saved: Setup, node: Node) -> list[str]:
     changes = differences(saved["memory"], node.memories, f"{node.name}'s memory ")
     changes += differences(saved["tools"], tools, f"{node.name}'s tool ")
     for name, schema in tools.items():
-        same = (fingerprint(schema), _hash(schema))  # Older files hashed the schema as it was.
+        same = (fingerprint(schema), _hash(schema))  # Older files hashed its spacing too.
         if name in saved["tools"] and saved["tools"][name] not in same:
             changes.append(f"{node.name}'s tool {name} changed")
     if len(saved.get("user_ids", [])) > len(mem0_user_ids_of(node.target)):
@@ -130,7 +130,7 @@ def _prompt_has_changed(saved: str | None, node: Node) -> bool:
 
 
 def check_members(name: str, old: list[str], new: list[str]) -> None:
-    """Refuse other participants, and the same ones in another order."""
+    """Refuse other participants, or another order of them."""
     if old != new:
         changes = differences(old, new, "participant ") or moves(old, new)
         advice = f" If you changed the team on purpose, see {RECIPES}.change_team."
@@ -201,7 +201,8 @@ def _histories(saved: SavedState, own: SavedState) -> Iterator[list[Json]]:
     """Yield the messages of each model context in this one state, and those of a surfer."""
     if own.is_built_in and "messages" in own.json.get("llm_context", ()):
         yield saved.json["llm_context"]["messages"]
-    if isinstance(extras := saved.json.get(EXTRAS_FIELD), Mapping):
+    extras = saved.json.get(EXTRAS_FIELD)
+    if isinstance(extras, Mapping):
         for label in ("model_context", "chat_history"):
             if "messages" in extras.get(label, ()):  # A custom context may have another design.
                 yield extras[label]["messages"]

@@ -54,7 +54,8 @@ async def run(
     async def run_plainly(token: CancellationToken) -> TaskResult:
         return await target.run(task=task, cancellation_token=token, **options)
 
-    if pausing_agents(tree := tree_of(target)):
+    tree = tree_of(target)
+    if pausing_agents(tree):
         return await until_cancelled(run_guarded(tree, task, ignore, **options), cancellation_token)
     return await until_cancelled(stoppable(tree, run_plainly), cancellation_token)
 

@@ -123,7 +123,7 @@ async def run_turns(
         """Return the turn's result, if the run had one left, and whether the run has ended."""
         async with _lock(folder):
             store = _FolderStore(folder, _newest(folder), keep)
-            # A new team for each turn, since another process may have taken the last one.
+            # A new team for each turn, since another process may have taken the last turn.
             tree = await build_tree(build)
             team = tree.target
             if is_first:
@@ -137,7 +137,7 @@ async def run_turns(
             return result, is_the_end
 
     for number in range(limit):
-        check_not_nested(folder)  # Here, since the turn is a task of its own.
+        check_not_nested(folder)  # The lock's own check would run in the turn's new task.
         turn = take_turn(None if number else task, is_first=number == 0)
         result, ended = await until_cancelled(turn, cancellation_token)
         if result is None:
@@ -259,7 +259,7 @@ def _is_the_end(team: Node, result: TaskResult) -> bool:
 
 
 def _waits_for_the_user(team: Node, result: TaskResult) -> bool:
-    """Return whether a swarm has handed off to an outsider. It cannot go on after that."""
+    """Return whether a swarm has handed off to an outsider. The swarm then needs their answer."""
     last = result.messages[-1] if result.messages else None
     if not (isinstance(team.target, Swarm) and isinstance(last, HandoffMessage)):
         return False

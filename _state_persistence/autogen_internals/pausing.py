@@ -66,7 +66,7 @@ class ToolLoopAgent(AssistantAgent):
     def enter_tool_loop(
         self, reply: CreateResult, events: list[Any], iteration: int, token: CancellationToken
     ) -> AsyncGenerator[Any, None]:
-        """Go on with a turn from this reply of the model, which had `iteration` earlier ones."""
+        """Go on with a turn from this reply of the model, after `iteration` earlier replies."""
         return self._process_model_result(
             **{name: getattr(self, f"_{name}") for name in _SETTINGS},
             model_result=reply,
@@ -97,7 +97,8 @@ class ToolLoopAgent(AssistantAgent):
         return asyncio.create_task(run(token))
 
     async def _process_model_result(self, **arguments: Any) -> AsyncGenerator[Any, None]:  # type: ignore[override]
-        events, token = arguments["inner_messages"], arguments["cancellation_token"]
+        events = arguments["inner_messages"]
+        token = arguments["cancellation_token"]
         async for item in self.wrap_tool_loop(_tool_loop(self, **arguments), events, token):
             yield item
 
@@ -119,12 +120,13 @@ class ToolLoopAgent(AssistantAgent):
 async def pausable(
     team: BaseGroupChat, first_speaker: str | None, batches: list[int]
 ) -> AsyncIterator[None]:
-    """Let the team's run end at a Pause, and go on with the speaker who paused an earlier one.
+    """Let the team's run end at a Pause, and go on with the speaker who paused an earlier run.
 
     `batches` has the sizes in which the run's messages went to the termination condition. It
     begins with those from before the pause, and it grows as the run goes on.
     """
-    containers, manager = await containers_of(team), await manager_of(team)
+    containers = await containers_of(team)
+    manager = await manager_of(team)
     methods = {"_apply_termination_condition": _counting_across_pauses(manager, batches)}
     if first_speaker:
         methods["select_speaker"] = _selecting_once(manager, first_speaker)
@@ -142,7 +144,7 @@ async def _end_the_run_at_a_pause(
     try:
         return await handle(message, ctx)
     except Pause as pause:
-        # The manager ignores this. Once it has answered, it has passed on the agent's events.
+        # The manager ignores this message, but answers only after passing on the agent's events.
         await container.send_message(GroupChatPause(), manager.id)
         await manager._signal_termination(StopMessage(content=str(pause), source=manager._name))
 
@@ -157,8 +159,10 @@ def _selecting_once(manager: Any, name: str) -> Callable[..., Any]:
 
 def _counting_across_pauses(manager: Any, batches: list[int]) -> Callable[..., Any]:
     """Give the condition the earlier messages once more, since it starts again at each run."""
-    apply, thread = manager._apply_termination_condition, manager._message_thread
-    earlier, start = [], len(thread) - sum(batches)
+    apply = manager._apply_termination_condition
+    thread = manager._message_thread
+    earlier = []
+    start = len(thread) - sum(batches)
     for size in batches:
         earlier.append(thread[start : start + size])
         start += size

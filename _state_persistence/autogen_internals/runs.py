@@ -47,7 +47,7 @@ def intercepting(receivers: list[Any], intercept: Callable[..., Awaitable[Any]])
 
 
 async def forget_the_run(team: BaseGroupChat) -> None:
-    """Clear what a run that was cut short has left behind. It would hang the team's next one."""
+    """Clear what a run that was cut short has left behind. The team's next run would hang on it."""
     if not team._initialized or team._is_running:
         return
     if team._embedded_runtime:
@@ -57,13 +57,13 @@ async def forget_the_run(team: BaseGroupChat) -> None:
     while not team._output_message_queue.empty():
         team._output_message_queue.get_nowait()
     manager = await manager_of(team)
-    if manager._termination_condition:  # Else it would count this run's messages in the next one.
+    if manager._termination_condition:  # It would count this run's messages in the next run.
         await manager._termination_condition.reset()
     manager._active_speakers.clear()
 
 
 def put_into(container: Any, agent: object) -> None:
-    """Let the container run this agent in place of its own, which may be shared and so stays."""
+    """Let the container run this agent. Its earlier agent may be shared, so it is not changed."""
     container._agent = agent
 
 

@@ -44,7 +44,7 @@ async def set_termination(team: BaseGroupChat, condition: TerminationCondition) 
 
 
 def message_factory_of(team: BaseGroupChat) -> MessageFactory:
-    """Return what the team reads its messages back with. Only it knows the custom types."""
+    """Return what the team reads its messages back with. Nothing else knows its custom types."""
     return team._message_factory
 
 
@@ -122,7 +122,7 @@ async def empty_thread(team: BaseGroupChat) -> None:
     if isinstance(team, GraphFlow):
         manager._triggered_activation_groups.clear()
     manager._message_thread = []
-    manager._active_speakers.clear()  # A run that broke off has left them.
+    manager._active_speakers.clear()  # A run that broke off leaves its speakers here.
 
 
 def release_runtime(team: Any) -> None:

@@ -26,7 +26,7 @@ from _state_persistence.validation import fingerprint
 from . import unfinished_turn
 from .unfinished_turn import WAITING, Call, block_of, pausing_agents, unfinished_agents
 
-Reader = Callable[[Any], Awaitable[None]]  # It gets each item of the stream but the result.
+Reader = Callable[[Any], Awaitable[None]]  # Gets each item of the stream, except the result.
 _Censor = Callable[[FunctionExecutionResult], FunctionExecutionResult]
 
 
@@ -40,7 +40,7 @@ class GuardedRun:
     batches: list[int] = field(default_factory=list)
     heard: int = 0  # How many messages the agent that is speaking was handed.
     last_saved: bytes | None = None  # The snapshot to go back to after an error.
-    error: Exception | None = None  # Of a save. The turn pauses, and run() raises it.
+    error: Exception | None = None  # A save's error. The turn pauses, and then run() raises it.
 
     async def save(self, *, is_after_a_tool: bool = False) -> None:
         """Store the turn so far. A tool's result is stored even if other data would be lost."""
@@ -105,7 +105,7 @@ async def run_guarded(
 
 
 def _pausable(tree: Node, batches: list[int]) -> AbstractAsyncContextManager[None]:
-    """Let a team's run pause, and go on where one paused. A lone agent needs no help."""
+    """Let a team's run pause, or go on where an earlier run paused. A lone agent needs no help."""
     if not tree.is_team:
         return nullcontext()
     first_speaker = None
@@ -147,7 +147,7 @@ async def _read(stream: Any, read: Reader) -> TaskResult:
                 if not isinstance(item, ModelClientStreamingChunkEvent):
                     said.append(item)
                 await read(item)
-    except Pause:  # Of a lone agent. A team's run ends by itself.
+    except Pause:  # Only a lone agent raises this. A team's paused run ends by itself.
         return TaskResult(messages=said, stop_reason=WAITING)
     return result
 
@@ -164,7 +164,7 @@ async def _go_back(tree: Node, last_saved: bytes | None) -> None:
 
 
 class ChangedToolError(StateError):
-    """The tool is no longer the one whose call a person approved."""
+    """The tool has changed since a person approved its call."""
 
 
 class RemovedHandoffError(StateError):
