@@ -19,19 +19,22 @@ from _state_persistence.saved_tree import Json
 
 from ._chats.builder import Builder, ServedBuild
 from ._chats.chat_errors import ChatError as ChatError
-from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, no_such_chat, row_or_404
+from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, no_such_chat
+from ._chats.lookups import request_or_404, shown_turn_or_404
 from ._chats.redaction import calls_without_keys
-from ._chats.requests import Decision, Request, stored_answer
-from ._chats.stops import dismiss_turn, shown_turn, stop_turn
+from ._chats.requests import Decision, Request, stored_answer, why_no_retry
+from ._chats.stops import dismiss_turn, stop_turn
 from ._chats.turn import ACCEPTED, ServedTurn
 from ._chats.view import Turn as Turn
 from ._chats.view import View as View
-from ._chats.view import read_view, why_no_retry
+from ._chats.view import read_view
+from ._database.chat import Chat, check_user
 from ._database.deletes import delete
+from ._database.lists import ChatSummary as ChatSummary
+from ._database.lists import summaries_of, waiting_chats
 from ._database.migrations import open_engine, prepare_tables
-from ._database.reads import Chat, check_user, escaped, summaries_of, waiting_chats
-from ._database.reads import ChatSummary as ChatSummary
-from ._database.writes import set_title
+from ._database.stored_text import escaped
+from ._database.titles import rename
 
 _MAX_TITLE_CHARACTERS = 200
 
@@ -44,7 +47,7 @@ class Event:
     data: Json
 
 
-Events = asyncio.Queue[Event | ChatError]  # The last one is done, or the error.
+Events = asyncio.Queue[Event | ChatError]  # The last item is the event done, or the error.
 
 
 class Chats:
@@ -58,13 +61,14 @@ class Chats:
     def __init__(
         self, build: ServedBuild, engine: AsyncEngine | str, load: Load | None = None
     ) -> None:
-        self._builder, self._database = Builder(build, load), engine
+        self._builder = Builder(build, load)
+        self._database = engine
         self._own_engine: AsyncEngine | None = None
         self._opening = asyncio.Lock()
         self._running: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> "Chats":
-        # Now, so that no turn waits for it and loses its place in its chat's queue.
+        # Now, so that no turn waits for the tables and loses its place in its chat's queue.
         await prepare_tables(await self._engine())
         return self
 
@@ -72,7 +76,8 @@ class Chats:
         """Wait for the turns that are running, and close a database that was given by its URL."""
         while self._running:
             await asyncio.wait(self._running)
-        if engine := self._own_engine:
+        engine = self._own_engine
+        if engine:
             self._own_engine = None
             await engine.dispose()
 
@@ -115,12 +120,14 @@ class Chats:
         with _as_bad_requests():
             listed = [_decision(*each) for each in dict(decisions).items()]
             request = Request.of_decisions(key, listed)
-        async for event in read_events(self._start(await self._chat(id, user), request)):
+        chat = await self._chat(id, user)
+        async for event in read_events(self._start(chat, request)):
             yield event
 
     async def retry(self, id: str, turn: str, *, user: str | None = None) -> AsyncIterator[Event]:
         """Take one of the view's turns again, and yield its events. No guarded tool runs twice."""
-        async for event in read_events(await self._start_a_retry(await self._chat(id, user), turn)):
+        chat = await self._chat(id, user)
+        async for event in read_events(await self._start_a_retry(chat, turn)):
             yield event
 
     async def dismiss(self, id: str, turn: str, *, user: str | None = None) -> None:
@@ -153,7 +160,7 @@ class Chats:
         if not (isinstance(title, str) and title.strip() and len(title) <= _MAX_TITLE_CHARACTERS):
             raise ChatError(422, f"A title has 1 to {_MAX_TITLE_CHARACTERS} characters.")
         with as_chat_errors():
-            if not await set_title(await self._chat(id, user), escaped(title)):
+            if not await rename(await self._chat(id, user), title):
                 raise no_such_chat()
 
     async def list(
@@ -195,24 +202,27 @@ class Chats:
             except (Exception, asyncio.CancelledError) as error:
                 events.put_nowait(as_chat_error(error))
 
-        self._running.add(task := asyncio.create_task(answer()))
+        task = asyncio.create_task(answer())
+        self._running.add(task)
         task.add_done_callback(self._running.remove)
         return events
 
-    async def _start_a_retry(self, chat: Chat, turn: str) -> Events:
-        turn = escaped(str(turn))
+    async def _start_a_retry(self, chat: Chat, turn_id: str) -> Events:
+        turn_id = escaped(str(turn_id))
         with as_chat_errors():
             try:
-                row = await shown_turn(chat, turn)
-            except ChatError:  # Another retry may have answered it just now.
-                if (answer := stored_answer(await row_or_404(chat, turn=turn))) is None:
+                stored = await shown_turn_or_404(chat, turn_id)
+            except ChatError:  # Another retry may have answered the turn just now.
+                answer = stored_answer(await request_or_404(chat, turn_id))
+                if answer is None:
                     raise
                 events: Events = asyncio.Queue()
                 events.put_nowait(Event("done", answer))
                 return events
-        if row.turn_has_ended and (refusal := why_no_retry(row)):
+        refusal = None if stored.state.is_under_way else why_no_retry(stored)
+        if refusal:
             raise refusal
-        return self._start(chat, Request.of_a_stored_turn(row))
+        return self._start(chat, Request.of_a_stored_turn(stored))
 
     async def _engine(self) -> AsyncEngine:
         if not isinstance(self._database, str):
@@ -230,12 +240,14 @@ class Chats:
 
 async def read_events(events: Events) -> AsyncIterator[Event]:
     """Yield a turn's events up to done, or raise its error."""
-    name = ""
-    while name != "done":
-        if isinstance(event := await events.get(), ChatError):
+    while True:
+        event = await events.get()
+        if isinstance(event, ChatError):
             raise event
-        if (name := event.name) != ACCEPTED:
+        if event.name != ACCEPTED:
             yield event
+        if event.name == "done":
+            return
 
 
 def _check_counts(**counts: int) -> None:

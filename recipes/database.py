@@ -20,11 +20,14 @@ from ._approvals.unfinished_turn import pending_if_unfinished
 from ._chats.public_state import StateReading
 from ._chats.redaction import knowing_the_keys_of
 from ._chats.stops import ended_calls
+from ._database.chat import Chat, check_user
+from ._database.chat_store import ChatStore
 from ._database.deletes import delete, expire
 from ._database.holds import holding
+from ._database.lists import summaries_of
 from ._database.migrations import POOL_SIZE, open_engine
-from ._database.reads import Chat, check_user, read_row, summaries_of
-from ._database.writes import ChatStore, SaveDetails, Writer, replace
+from ._database.reads import read_row
+from ._database.writes import SaveDetails, Writer, replace
 
 
 @asynccontextmanager
@@ -53,15 +56,16 @@ async def db_session(
         pending = pending_if_unfinished(tree)
         with knowing_the_keys_of(tree):
             calls = ended_calls(writer, None if pending is None else data)
-        # It gives up a served turn's key, since a retry would repeat this block's work.
-        details = SaveDetails(pending, news, calls, gives_up=True)
+        # The retry of a served request would repeat this block's work on its unfinished turn.
+        details = SaveDetails(pending, news, calls, closes_open_requests=True)
         await writer.save(data, details, is_last=is_last, is_served=False)
         stored = reading
 
     chat = Chat(engine, id, user)
     async with holding(chat) as hold:
         row = await read_row(chat, with_state=True)
-        writer, tree = Writer(hold, row), await build_tree(build)
+        writer = Writer(hold, row)
+        tree = await build_tree(build)
         store = ChatStore(chat, writer.state, write)
         async with open_block(
             tree, store, allow_changes=allow_changes, load=load, keeps_ended_runs=True

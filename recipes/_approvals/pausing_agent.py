@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -175,6 +176,7 @@ def _new_step(events: list[Any], iteration: int, run: GuardedRun) -> Step:
     """Return the step for the calls at the end of `events`, with the thought just before them."""
     has_thought = len(events) > 1 and isinstance(events[-2], ThoughtEvent)
     return Step(
+        id=secrets.token_hex(16),
         calls=[Call(request=request) for request in events[-1].content],
         thought=events[-2].content if has_thought else None,
         iteration=iteration,

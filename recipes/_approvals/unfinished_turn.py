@@ -4,6 +4,7 @@ It is kept as one step, which is a reply of the model that calls tools.
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from _state_persistence.block import Block
 from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates
-from _state_persistence.saved_tree import Json, SavedState, parse, to_json
+from _state_persistence.saved_tree import parse, to_json
 
 WAITING = "A tool call waits for approval."
 _HANDOFF = "transfer_to_"
@@ -46,20 +47,22 @@ class Call(BaseModel):
     id: str | None = None  # Ours, while it waits. A model's own ids can repeat.
     tool_hash: str | None = None  # Of a guarded tool's schema, when the model made the call.
     may_have_run: bool = False
-    # Whether its tool is in needs_approval. A stored call that lacks this field did if it waits.
-    needs_approval: bool = Field(
-        default_factory=lambda call: call["status"] == "waiting" and not call["may_have_run"]
-    )
-    # It has its result early, but it happens only when all calls have theirs. A stored call that
-    # lacks this field is known by AutoGen's name for a handoff.
+    # Whether its tool is in needs_approval, or a person has decided it. A stored call that lacks
+    # this field needs approval if it waits.
+    needs_approval: bool = Field(default_factory=lambda call: call["status"] == "waiting")
+    # A handoff has its result early, but it happens only when all calls have theirs. A stored call
+    # that lacks this field is known by AutoGen's name for a handoff.
     is_handoff: bool = Field(default_factory=lambda call: call["request"].name.startswith(_HANDOFF))
     result: FunctionExecutionResult | None = None
 
     def wait(self) -> None:
-        self.status, self.id = "waiting", secrets.token_hex(16)
+        self.status = "waiting"
+        self.id = secrets.token_hex(16)
 
     def approve(self) -> None:
-        self.status, self.id = "approved", None
+        self.status = "approved"
+        self.id = None
+        self.needs_approval = True
 
     def start(self) -> None:
         """Mark the call as a kill should leave it, for as long as its guarded tool runs."""
@@ -67,11 +70,13 @@ class Call(BaseModel):
         self.may_have_run = True
 
     def finish(self, result: FunctionExecutionResult) -> None:
-        self.status, self.id, self.result = "done", None, result
+        self.status = "done"
+        self.id = None
+        self.result = result
 
     @property
     def outcome(self) -> str:
-        """Return what became of the call. One with no result was abandoned."""
+        """Return what became of the call. A call with no result was abandoned."""
         if not self.may_have_run:
             return "denied"
         if self.result is None or self.result.content == _INTERRUPTED:
@@ -79,18 +84,21 @@ class Call(BaseModel):
         return "failed" if self.result.is_error else "ran"
 
     def refuse(self, reason: str) -> None:
-        text = _INTERRUPTED if self.may_have_run else reason
-        name, call_id = self.request.name, self.request.id
-        self.finish(
-            FunctionExecutionResult(content=text, name=name, call_id=call_id, is_error=True)
+        result = FunctionExecutionResult(
+            content=_INTERRUPTED if self.may_have_run else reason,
+            name=self.request.name,
+            call_id=self.request.id,
+            is_error=True,
         )
+        self.finish(result)
 
 
 class Step(BaseModel):
+    id: str | None = None  # Random. None in a step that version 3 or earlier has made.
     calls: list[Call] = Field(min_length=1)
     thought: str | None
     iteration: NonNegativeInt  # The agent's earlier steps in this turn.
-    heard: NonNegativeInt  # The messages that it was handed for this turn. Its context has them.
+    heard: NonNegativeInt  # The messages that the agent got for this turn. Its context has them.
     events: list[dict[str, Any]]  # What the agent has said in this turn, and its team has not got.
     batches: list[NonNegativeInt]  # How the run's messages went to the termination condition.
 
@@ -114,14 +122,20 @@ def unfinished_agents(tree: Node) -> list[Any]:
 
 def pending_calls(tree: Node) -> list[Pending]:
     return [
-        Pending(call.id, agent.name, call.request.name, call.request.arguments, call.may_have_run)
+        Pending(
+            id=call.id,
+            agent=agent.name,
+            tool=call.request.name,
+            arguments=call.request.arguments,
+            may_have_run=call.may_have_run,
+        )
         for agent in unfinished_agents(tree)
         for call in agent.step.with_status("waiting")
     ]
 
 
 def has_begun_a_guarded_tool(tree: Node) -> bool:
-    """Return whether one has begun in the step at which the target stands."""
+    """Return whether a guarded tool has begun in the step at which the target stands."""
     return any(call.may_have_run for each in unfinished_agents(tree) for call in each.step.calls)
 
 
@@ -139,7 +153,8 @@ def block_of(tree: Node) -> Block | None:
     """Return the block that has this target, or None if no store has built it."""
     found = None
     for agent in pausing_agents(tree):
-        if (block := agent.block) is None:
+        block = agent.block
+        if block is None:
             continue
         if not block.is_open:
             raise StateError(f"{agent.name}'s block has ended, so nothing would save this turn.")
@@ -147,27 +162,6 @@ def block_of(tree: Node) -> Block | None:
             raise StateError(f"the block saves {block.tree.name}. Pass that, not {tree.name}.")
         found = block
     return found
-
-
-def calls_ended_between(earlier: bytes | None, later: bytes | None) -> list[Json]:
-    """Return the calls that need approval and have ended. Pass None for a finished state."""
-    before, after = _calls_in(earlier), _calls_in(later)
-    ended = []
-    for key, call in (before | after).items():
-        was_done = key in before and before[key].status == "done"
-        if call.needs_approval and not was_done and (call.status == "done" or key not in after):
-            tool = {"tool": call.request.name, "arguments": call.request.arguments}
-            ended.append({"agent": key[0], **tool, "outcome": call.outcome})
-    return ended
-
-
-def _calls_in(data: bytes | None) -> dict[tuple[str, int, str], Call]:
-    saved = parse(data) if data else SavedState({})
-    return {
-        (name or saved.setups[0]["name"], place, repr(call.request)): call
-        for name, agent in saved.paused_agents.items()
-        for place, call in enumerate(Step.model_validate(agent.step).calls)
-    }
 
 
 def is_a_refusal(result: FunctionExecutionResult) -> bool:
@@ -182,8 +176,9 @@ def waiting_call(tree: Node, id: str) -> Call:
     check_no_run(tree)
     for agent in unfinished_agents(tree):
         calls: list[Call] = agent.step.with_status("waiting")
-        if call := next((call for call in calls if call.id == id), None):
-            return call
+        for call in calls:
+            if call.id == id:
+                return call
     raise StateError(f"no call waits under the id {id!r}. An id is good for one decision.")
 
 
@@ -193,7 +188,20 @@ def deny_call(call: Call, reason: str) -> None:
         limit = f"the limit of {MAX_REASON_CHARACTERS:,}"
         raise ValueError(f"the reason has {len(reason):,} characters, which is over {limit}")
     reject_lone_surrogates(reason)
+    call.needs_approval = True
     call.refuse(f"{_DENIED} {reason}".strip())
+
+
+def without_denial_reasons(summary: str, results: Sequence[FunctionExecutionResult]) -> str:
+    """Return the summary of a tool step without the reasons, which are only for the model."""
+    errors = {result.content for result in results if result.is_error}
+    with_a_reason = [text for text in errors if text.startswith(f"{_DENIED} ")]
+    # The longest goes first, since one reason can be the start of another.
+    for denial in sorted(with_a_reason, key=len, reverse=True):
+        if denial not in summary:  # A formatter has changed the text, so nothing of it is safe.
+            return _DENIED
+        summary = summary.replace(denial, _DENIED)
+    return summary
 
 
 async def abandon_turn(tree: Node) -> None:
@@ -211,7 +219,7 @@ async def abandon_turn(tree: Node) -> None:
 
 
 def abandon_in_the_snapshot(data: bytes) -> bytes:
-    """Do the same to a snapshot, for when no agent can load its unfinished turn."""
+    """Do what abandon_turn() does, to a snapshot whose unfinished turn no agent can load."""
     saved = parse(data)
     for name, agent in saved.paused_agents.items():
         step = Step.model_validate(agent.step)
@@ -219,7 +227,8 @@ def abandon_in_the_snapshot(data: bytes) -> bytes:
         agent.json["llm_context"]["messages"].append(_last_results(step).model_dump())
         if saved.is_team:
             del saved.entries[name].unread[: step.heard]
-            manager, place = saved.manager.json, saved.setups[0]["participants"].index(name)
+            manager = saved.manager.json
+            place = saved.setups[0]["participants"].index(name)
             restart = {"current_turn": 0, "next_speaker_index": place, "previous_speaker": None}
             manager.update({field: restart[field] for field in restart if field in manager})
     return to_json(saved.json)
@@ -234,7 +243,8 @@ def _last_results(step: Step) -> FunctionExecutionResultMessage:
 
 def _cut(result: FunctionExecutionResult) -> FunctionExecutionResult:
     """Shorten a long result. No model has accepted it, and its length may be why the turn broke."""
-    if (length := len(result.content)) <= _MAX_RESULT_CHARACTERS:
+    length = len(result.content)
+    if length <= _MAX_RESULT_CHARACTERS:
         return result
     note = f"\n[This result had {length:,} characters. It was cut when the turn was abandoned.]"
     text = result.content[: _MAX_RESULT_CHARACTERS - len(note)] + note

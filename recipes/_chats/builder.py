@@ -20,8 +20,8 @@ from _state_persistence.tool_state import fill_in_extras
 
 from .._approvals.guarded_run import check_places, checked_tools
 from .._approvals.unfinished_turn import pausing_agents
-from .._database.reads import Chat
-from .._database.writes import ChatStore
+from .._database.chat import Chat
+from .._database.chat_store import ChatStore
 from .chat_errors import CANNOT_GO_ON, OUR_FAULT, ChatError, UnfitTurnError, logged
 from .redaction import error_without_keys, hide_keys, log_failure
 

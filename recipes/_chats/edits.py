@@ -2,8 +2,11 @@
 
 from _state_persistence.saved_tree import Json
 
-from .._database.reads import Chat, ChatRow, Save, read_record, state_before
-from .._database.writes import BEGINS_A_TURN, Edit
+from .._database.chat import Chat
+from .._database.earlier_states import state_before
+from .._database.record import BEGINS_A_TURN, Save, messages_in, read_record
+from .._database.request_state import ChatRow
+from .._database.writes import Edit
 from .builder import Builder
 from .chat_errors import ChatError, bad_request
 from .requests import Request
@@ -26,25 +29,31 @@ async def check_edit(builder: Builder, chat: Chat, row: ChatRow, request: Reques
     if not row.is_recorded:
         _check_is_the_persons((await read_view(builder, chat)).messages, request.replaces)
         raise ChatError(409, *_NOT_KEPT)
-    if (saves := await read_record(chat, row.revision)) is None:
+    saves = await read_record(chat, row.revision)
+    if saves is None:
         raise ChatError(409, *_CHANGED)
 
-    messages = [message for save in saves for message in save.messages]
+    messages = messages_in(saves)
     position = _check_is_the_persons(messages, request.replaces)
-    replaced, place = _saves_from(saves, position)
-    if any(save.tool_has_begun for save in replaced):
+    replaced_saves, place = _saves_from(saves, position)
+    if any(save.tool_has_begun for save in replaced_saves):
         detail = "A guarded tool has begun since this message, and could run again."
         words = "This message cannot be edited, since a tool has run after it."
         raise ChatError(409, words, detail)
     if BEGINS_A_TURN not in messages[position]:
         raise ChatError(409, *_NOT_KEPT)
-    first = replaced[0]
-    return Edit(first.revision, messages[position], messages[:position], first.messages[:place])
+    return Edit(
+        revision=replaced_saves[0].revision,
+        earlier=messages[:position],
+        replaced=messages[position:],
+        unsaved=replaced_saves[0].messages[:place],
+    )
 
 
 async def starting_state(chat: Chat, row: ChatRow, edit: Edit) -> bytes:
     """Return the chat's state as it was before the message that the edit replaces."""
-    if (state := await state_before(chat, edit.revision, row.state)) is None:
+    state = await state_before(chat, edit.revision, row.state)
+    if state is None:
         raise ChatError(409, *_NOT_KEPT)
     return state
 
@@ -58,7 +67,7 @@ def _check_is_the_persons(messages: list[Json], position: int | None) -> int:
 
 
 def _saves_from(saves: list[Save], position: int) -> tuple[list[Save], int]:
-    """Return the save that holds this message and the later ones, and its place in that save."""
+    """Return the saves from the one that holds this message on, and the message's place in it."""
     number = 0
     while position >= len(saves[number].messages):
         position -= len(saves[number].messages)

@@ -1,7 +1,6 @@
 """One served turn that has its chat: load, run and save."""
 
 import asyncio
-from functools import partial
 
 from autogen_agentchat.base import TaskResult
 from autogen_agentchat.messages import (
@@ -28,8 +27,10 @@ from _state_persistence.validation import check_can_go_back
 from .._approvals import unfinished_turn
 from .._approvals.guarded_run import run_guarded
 from .._approvals.unfinished_turn import pending_if_unfinished, unfinished_agents, waiting_call
-from .._database.reads import ChatRow
-from .._database.writes import BEGINS_A_TURN, ChatStore, SaveDetails, Writer
+from .._database.chat_store import ChatStore
+from .._database.record import BEGINS_A_TURN
+from .._database.request_state import ChatRow, RequestState, StoredRequest
+from .._database.writes import SaveDetails, Writer
 from .builder import Builder
 from .chat_errors import ChatError, as_chat_error, as_chat_errors, failure_of_a_run
 from .edits import check_edit, starting_state
@@ -37,7 +38,7 @@ from .public_state import NO_CAPTION, messages_in_the_state
 from .public_stream import Emit, PublicMessageFilter, public_message, without_images
 from .reasoning import without_reasoning
 from .redaction import calls_without_keys, error_without_keys, words_without_keys
-from .requests import Request, answer_of, closed_key
+from .requests import Request, answer_of, closed_request
 from .stops import ended_calls
 
 
@@ -45,75 +46,100 @@ class ServedRun:
     """Runs a request on a fresh target, and keeps the public words that are not saved yet."""
 
     tree: Node
+    writer: Writer
 
     def __init__(self, request: Request, emit: Emit) -> None:
-        self.request, self.emit = request, emit
+        self.request = request
+        self.emit = emit
         self.saving = asyncio.Lock()  # A late write of the words would double what a save took.
         self.has_saved = False
-        self.answer: Json | None = None  # Once it is stored.
+        self.answer: Json | None = None  # None until the answer is stored.
         self._unsaved: list[Json] = []  # The person's message, and any that the record lacks.
         self._said: list[Json] = []  # The agents' messages since the last save.
         self._drafts: dict[str, str] = {}  # The chunks so far, by speaker.
-        self._reply, self._is_cut_off = "", False
+        self._reply = ""
+        self._is_cut_off = False
 
     def words(self) -> list[Json]:
         """Return what the agents have said since the last save, with the text that is streaming."""
         return self._said + self._streaming()
 
-    async def run(self, builder: Builder, writer: Writer, row: ChatRow) -> None:
-        self.writer, chat = writer, writer.chat
-        self.has_saved = goes_on = row.key_status == "open"  # Then the state has the request in it.
+    async def run(self, builder: Builder, writer: Writer, stored: StoredRequest) -> None:
+        self.writer = writer
+        # The saved state of an unfinished request has its message or its decisions already.
+        goes_on = stored.state_at_rest is RequestState.UNFINISHED
+        self.has_saved = goes_on
         is_an_edit = self.request.replaces is not None and not goes_on
         try:
-            if writer.state is None:  # So that the first message can be edited.
-                save = partial(writer.save, details=SaveDetails(None, []), is_last=False)
-                await builder.store_empty(chat, lambda data: uninterrupted(save(data)))
+            if writer.state is None:
+                await self._save_an_empty_state(builder)
             if is_an_edit:
-                edit = await check_edit(builder, chat, row, self.request)
-                writer.go_back(edit, await starting_state(chat, row, edit))
-                self._unsaved = edit.unsaved
-            async with builder.block(ChatStore(chat, writer.state, self._write)) as self.tree:
+                await self._go_back(builder, stored.row)
+            async with builder.block(ChatStore(writer.chat, writer.state, self._write)) as tree:
+                self.tree = tree
                 if is_an_edit:
-                    _check_can_be_edited(self.tree)
-                if not row.is_recorded:
-                    self._unsaved = await messages_in_the_state(self.tree)
-                if writer.is_unfinished and not unfinished_agents(self.tree):
-                    await self._give_up()  # `load` has dropped the turn, with its agent.
+                    _check_can_be_edited(tree)
+                if not stored.row.is_recorded:
+                    self._unsaved = await messages_in_the_state(tree)
+                if writer.is_unfinished and not unfinished_agents(tree):
+                    await self._abandon()  # `load` has dropped the turn, with its agent.
                     if goes_on:
-                        raise closed_key()
-                await self._run(None if goes_on else await self._begin())
+                        raise closed_request()
+                task = None if goes_on else await self._begin()
+                await self._run(task)
         except ChatError:
             raise
         except Exception as error:
             raise as_chat_error(error, self.has_saved) from error
 
+    async def _save_an_empty_state(self, builder: Builder) -> None:
+        """Save the state from which an edit of the chat's first message starts."""
+
+        async def write(state: bytes) -> None:
+            details = SaveDetails(pending=None, messages=[])
+            await uninterrupted(self.writer.save(state, details, is_last=False))
+
+        await builder.store_empty(self.writer.chat, write)
+
+    async def _go_back(self, builder: Builder, row: ChatRow) -> None:
+        """Start from the state before the message that the request replaces."""
+        chat = self.writer.chat
+        edit = await check_edit(builder, chat, row, self.request)
+        self.writer.go_back(edit, await starting_state(chat, row, edit))
+        self._unsaved = edit.unsaved
+
     async def _begin(self) -> BaseChatMessage | None:
         """Apply the request to the target, and return the task, if it is a message."""
-        tree, request = self.tree, self.request
+        tree = self.tree
+        request = self.request
         request.check_fits(pending_if_unfinished(tree) or [])
         for decision in request.decisions:
+            call = waiting_call(tree, decision.id)
             if decision.approve:
-                waiting_call(tree, decision.id).approve()
+                call.approve()
             else:
-                unfinished_turn.deny_call(waiting_call(tree, decision.id), decision.reason)
+                unfinished_turn.deny_call(call, decision.reason)
         if request.message is None:
             return None
         if unfinished_agents(tree):
-            await self._give_up()
+            await self._abandon()
         images = list(request.images or ())
         message = public_message("user", request.message, images)
         self._unsaved.append({**message, BEGINS_A_TURN: True})
         return await _task(tree, request.message, images)
 
-    async def _give_up(self) -> None:
+    async def _abandon(self) -> None:
+        """End the unfinished turn of an earlier request, in a save of its own."""
         await unfinished_turn.abandon_turn(self.tree)
-        await uninterrupted(self._save(await snapshot(self.tree.target), False, gives_up=True))
+        state = await snapshot(self.tree.target)
+        await uninterrupted(self._save(state, is_last=False, abandons=True))
 
     # ---- The run ----
 
     async def _run(self, task: BaseChatMessage | None) -> None:
+        has_decided = bool(self.request.decisions)
         try:
-            with PublicMessageFilter(self.tree, self._show, bool(self.request.decisions)) as public:
+            with PublicMessageFilter(self.tree, self._show, has_decided) as public:
                 await public.attach()
                 result = await run_guarded(
                     self.tree, task, public.take, _censored, output_task_messages=False
@@ -131,43 +157,56 @@ class ServedRun:
             self._drafts[source] = self._drafts.get(source, "") + data["content"]
         else:
             self._drafts.pop(source, None)
-            if not (data["content"].strip() or "images" in data):
-                self._is_cut_off |= "cut_off" in data  # It may have ended before its first word.
+            is_empty = not (data["content"].strip() or "images" in data)
+            if is_empty:
+                self._is_cut_off |= "cut_off" in data  # A reply can end before its first word.
                 return
             reject_lone_surrogates(data["content"])
-            self._reply, self._is_cut_off = data["content"], "cut_off" in data
+            self._reply = data["content"]
+            self._is_cut_off = "cut_off" in data
             # A user proxy can have the person's name.
             self._said.append({**data, BEGINS_A_TURN: False} if source == "user" else data)
         self.emit(name, without_images(data))
 
     def _streaming(self) -> list[Json]:
-        drafts = {s: without_surrogates(without_reasoning(t)) for s, t in self._drafts.items()}
-        return [public_message(source, text) for source, text in drafts.items() if text.strip()]
+        messages = []
+        for source, draft in self._drafts.items():
+            text = without_surrogates(without_reasoning(draft))
+            if text.strip():
+                messages.append(public_message(source, text))
+        return messages
 
     # ---- Saves ----
 
     async def _write(self, state: bytes, is_last: bool) -> None:
         with as_chat_errors():
-            await uninterrupted(self._save(state, is_last))  # Else nobody knows if it was stored.
+            # After a cancel within the save, nobody would know whether the state was stored.
+            await uninterrupted(self._save(state, is_last))
 
-    async def _save(self, state: bytes, is_last: bool, gives_up: bool = False) -> None:
-        pending, content_hash = pending_if_unfinished(self.tree), self.request.content_hash
+    async def _save(self, state: bytes, is_last: bool, abandons: bool = False) -> None:
+        """Store the state. A save that `abandons` an earlier turn has nothing of this request."""
+        pending = pending_if_unfinished(self.tree)
         async with self.saving:
+            said = self._said.copy()
             details = SaveDetails(
                 pending=pending and calls_without_keys(pending),
-                messages=self._unsaved + (said := self._said.copy()),
+                messages=self._unsaved + said,
                 calls=ended_calls(self.writer, None if pending is None else state),
-                gives_up=gives_up,
+                closes_open_requests=abandons,
                 tool_has_begun=unfinished_turn.has_begun_a_guarded_tool(self.tree),
                 words=self._streaming(),
             )
-            if not gives_up:  # A retry finds its turn by this, also if the request had no key.
-                details.content_hash = content_hash if is_last else content_hash or ""
             if is_last:
-                details.reply, details.is_cut_off = self._reply, self._is_cut_off
+                details.content_hash = self.request.content_hash
+                details.reply = self._reply
+                details.is_cut_off = self._is_cut_off
+            elif not abandons:  # A retry needs the request's row, also with no idempotency key.
+                details.content_hash = self.request.content_hash or ""
             await self.writer.save(state, details, is_last=is_last)
-            self._unsaved, self._said = [], self._said[len(said) :]
-        self.has_saved |= not gives_up
+            self._unsaved = []
+            self._said = self._said[len(said) :]
+        if not abandons:
+            self.has_saved = True
         if is_last:
             self.answer = answer_of(self._reply, self._is_cut_off, pending)
 
@@ -182,11 +221,13 @@ def _check_can_be_edited(tree: Node) -> None:
 async def _task(tree: Node, text: str, images: list[Image]) -> BaseChatMessage:
     """Return the person's message. A swarm that has handed off to them needs a handoff back."""
     if isinstance(tree.target, Swarm):
-        thread, names = reversed(await thread_of(tree.target)), [each.name for each in tree.members]
+        thread = reversed(await thread_of(tree.target))
+        names = [each.name for each in tree.members]
         last = next((each for each in thread if isinstance(each, HandoffMessage)), None)
         if last and last.target not in names:
             photos = [UserMessage(source="user", content=[*images])] if images else []
-            target = last.source if last.source in names else names[0]  # A deploy can remove it.
+            # A deploy can have removed the agent that handed off.
+            target = last.source if last.source in names else names[0]
             text = text if text.strip() else NO_CAPTION
             return HandoffMessage(source="user", target=target, content=text, context=[*photos])
     if images:  # Providers reject an empty part of text.
@@ -196,7 +237,7 @@ async def _task(tree: Node, text: str, images: list[Image]) -> BaseChatMessage:
 
 
 def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
-    """Mend a result that would fail the turn, since a guarded tool's has to be stored."""
+    """Mend a result that would fail the turn, since a guarded tool's result must be stored."""
     without_keys = error_without_keys if result.is_error else words_without_keys
     content = without_keys(result.content).encode(errors="replace").decode()
     return result.model_copy(update={"content": content})

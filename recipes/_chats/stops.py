@@ -1,4 +1,4 @@
-"""Stop or dismiss a chat's turn, on whichever worker it runs, and abandon what it has left."""
+"""End a chat's turn on whichever worker it runs, by a stop, a dismissal or the chat's delete."""
 
 import asyncio
 from contextlib import suppress
@@ -6,18 +6,22 @@ from contextlib import suppress
 from _state_persistence.autogen_internals.stopping import uninterrupted
 from _state_persistence.saved_tree import Json
 
-from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn, calls_ended_between
+from .._approvals.ended_calls import calls_ended_between
+from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn
+from .._database.chat import Chat
+from .._database.chat_store import ChatStore
+from .._database.deletes import delete_if_unchanged
 from .._database.engine_state import state_of
 from .._database.holds import Hold, holding, wait_for_holder
 from .._database.ordered_lock import OrderedLock
-from .._database.reads import Chat, ChatRow
+from .._database.request_state import ChatRow, ListedRequest, RequestState
 from .._database.stored_turns import StoredTurn
-from .._database.writes import ChatStore, SaveDetails, Writer, close_open_keys
+from .._database.writes import SaveDetails, Writer, close_open_requests
 from .builder import Builder
-from .chat_errors import ChatError, UnfitTurnError, no_such_turn, row_or_404, turns_or_404
+from .chat_errors import ChatError, UnfitTurnError
+from .lookups import request_or_404, row_or_404, shown_turn_or_404, turns_or_404
 from .public_state import messages_in_the_state
 from .redaction import calls_without_keys
-from .view import is_shown
 
 _BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() may hang.
 
@@ -25,46 +29,65 @@ _BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() m
 async def stop_turn(builder: Builder, chat: Chat) -> None:
     """End the turn that runs, waits first or is unfinished now, and never a later one."""
     await asyncio.sleep(0)  # A request that has just been started takes its place first.
-    async with arrivals(chat).acquired():
-        row, *_ = rows = await turns_or_404(chat)
-    turns = [each for each in rows if each.turn_id and each.turn_holder == row.holder]
-    if not row.is_running:  # No turn has the chat, though a dead worker's hold may be left.
-        turns += [each for each in rows if each.is_live][:1]
-    for turn in turns:
-        await StoredTurn(chat, str(turn.turn_id), str(turn.turn_holder)).stop()
-    ours = {row.holder, *(turn.turn_holder for turn in turns)} - {None}
-    for holder in ours:
-        await wait_for_holder(chat, str(holder))
-    is_an_edit = any(each.edit_position is not None for each in turns)
-    if row.saved_by and not is_an_edit:  # One that has saved nothing leaves the chat as it was.
-        ours.add(row.saved_by)
-    if (await row_or_404(chat)).saved_by in ours:
+    async with arrival_lock(chat).acquired():
+        row, requests = await turns_or_404(chat)
+    stopped = _requests_to_stop(row, requests)
+    for stored in stopped:
+        await StoredTurn(chat, stored.turn.id, stored.turn.holder).stop()
+
+    holders = {stored.turn.holder for stored in stopped}
+    if row.holder:
+        holders.add(row.holder)
+    for holder in holders:
+        await wait_for_holder(chat, holder)
+
+    # Stopping an unsaved edit keeps the call that waited before it.
+    stops_an_edit = any(stored.edit_position is not None for stored in stopped)
+    if row.saved_by and not stops_an_edit:
+        holders.add(row.saved_by)
+    if (await row_or_404(chat)).saved_by in holders:
         async with holding(chat) as hold:
-            if (row := await row_or_404(chat, with_state=True)).saved_by in ours:
+            row = await row_or_404(chat, with_state=True)
+            if row.saved_by in holders:
                 await give_up(builder, row, hold)
 
 
-async def dismiss_turn(builder: Builder, chat: Chat, id: str) -> None:
+def _requests_to_stop(row: ChatRow, requests: list[ListedRequest]) -> list[ListedRequest]:
+    """Return the holder's request, even if its hold has expired, and else the first that waits."""
+    of_the_holder = [stored for stored in requests if stored.turn.holder == row.holder]
+    if row.is_held:
+        return of_the_holder
+    waiting = [stored for stored in requests if stored.state is RequestState.WAITING]
+    return of_the_holder + waiting[:1]
+
+
+async def dismiss_turn(builder: Builder, chat: Chat, request_id: str) -> None:
     """Remove a turn that has ended, and abandon what it has left unfinished."""
-    row = await shown_turn(chat, id)
-    if row.turn_is_running or not await StoredTurn(chat, id, str(row.turn_holder)).dismiss():
+    shown = await shown_turn_or_404(chat, request_id)
+    turn = StoredTurn(chat, request_id, shown.turn.holder)
+    if shown.state.is_under_way or not await turn.dismiss():
         raise ChatError(409, "This is still being answered. Stop it first.")
-    if (await row_or_404(chat, turn=id)).key_status == "open":
+    if (await request_or_404(chat, request_id)).state_at_rest.is_open:
         async with holding(chat) as hold:
-            if (row := await row_or_404(chat, with_state=True, turn=id)).key_status == "open":
-                await give_up(builder, row, hold)
+            stored = await request_or_404(chat, request_id, with_state=True)
+            if stored.state_at_rest.is_open:
+                await give_up(builder, stored.row, hold)
 
 
-async def shown_turn(chat: Chat, id: str) -> ChatRow:
-    """Return the row of one of the view's turns, or raise a 404."""
-    for row in await turns_or_404(chat):
-        if row.turn_id == id and is_shown(row):
-            return row
-    raise no_such_turn()
+async def delete_unless_a_call_is_in_doubt(chat: Chat) -> None:
+    """Delete the chat, or raise a 409 and stop nothing. Approvers have to learn of such a call."""
+    is_deleted = False
+    while not is_deleted:  # Again after each save, since a save can start a guarded tool.
+        row = await row_or_404(chat)
+        if row.has_a_call_in_doubt:
+            words = "This chat cannot be deleted yet, since a tool is running or may have run."
+            detail = "A guarded call is running, or may have run and waits for an approver."
+            raise ChatError(409, words, detail)
+        is_deleted = await delete_if_unchanged(chat, row.revision)
 
 
-def arrivals(chat: Chat) -> OrderedLock:
-    """Return the queue in which this process stores the chat's requests, in their order."""
+def arrival_lock(chat: Chat) -> OrderedLock:
+    """Return the lock under which this process stores the chat's requests, in their order."""
     return state_of(chat.engine).lock("arrivals", chat.id_hash)
 
 
@@ -72,11 +95,16 @@ async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:
     """Abandon the row's unfinished turn, if it has one."""
     if row.pending is None:
         return
-    if builder.has_approvers and any(call["may_have_run"] for call in row.pending):
-        return await close_open_keys(hold)  # Only they can tell what became of that call.
+    if builder.has_approvers and row.has_a_call_in_doubt:
+        await close_open_requests(hold)  # Only an approver can tell what became of the call.
+        return
     writer = Writer(hold, row)
-    calls = ended_calls(writer, None)
-    details = SaveDetails(None, [] if row.is_recorded else None, calls, gives_up=True)
+    details = SaveDetails(
+        pending=None,
+        messages=[] if row.is_recorded else None,
+        calls=ended_calls(writer, None),
+        closes_open_requests=True,
+    )
 
     async def write(data: bytes, _is_last: bool = True) -> None:
         await uninterrupted(writer.save(data, details))

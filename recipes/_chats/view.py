@@ -1,21 +1,24 @@
 """What the person may see of a chat at one moment: its messages, its calls and its turns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from _state_persistence.saved_tree import Json
 
 from .._approvals.unfinished_turn import pending_if_unfinished
+from .._database.chat import Chat
+from .._database.chat_store import ChatStore
 from .._database.engine_state import state_of
-from .._database.reads import Chat, ChatRow, Save, read_record
-from .._database.writes import ChatStore
+from .._database.record import Save, messages_in, read_record
+from .._database.request_state import ChatRow, ListedRequest, RequestState
 from .builder import Builder
-from .chat_errors import ChatError, turns_or_404
+from .lookups import turns_or_404
 from .public_state import messages_in_the_state
 from .public_stream import public_message
 from .redaction import calls_without_keys
-from .requests import Request, closed_key
+from .requests import Request, why_no_retry
 
+_Status = Literal["waiting", "running", "failed", "stopped", "interrupted"]
 _PUBLIC_FIELDS = ("source", "content", "cut_off", "images")
 
 
@@ -24,7 +27,7 @@ class Turn:
     """A request that has not ended in an answer."""
 
     id: str
-    status: Literal["waiting", "running", "failed", "stopped", "interrupted"]
+    status: _Status
     position: int  # How many of the chat's messages stand before it, or which one an edit replaces.
     messages: list[Json]  # The person's message and the words so far, unless the chat has them.
     error: str | None
@@ -40,77 +43,88 @@ class View:
     messages: list[Json]  # Each has a source and a content, and may have cut_off and images.
     pending: list[Json]  # The calls that wait for a decision.
     running: bool
-    version: int  # An edit has to name it.
+    version: int  # An edit has to name the version that it saw.
     turns: list[Turn] = field(default_factory=list)  # Oldest first.
-    calls: list[Json] = field(default_factory=list)  # Those that needed approval, and have ended.
+    calls: list[Json] = field(
+        default_factory=list
+    )  # Each ended attempt or denial of a guarded call.
 
 
 async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
     """Return the chat's view without its first `start` messages. It does not wait for a turn."""
     saves = None
     while not saves:  # Again, if the record was replaced between the two queries.
-        rows = await turns_or_404(chat)
-        if rows[0].is_recorded:
-            saves = await read_record(chat, rows[0].revision, start)
+        row, requests = await turns_or_404(chat)
+        if row.is_recorded:
+            saves = await read_record(chat, row.revision, start)
         else:
-            rows, saves = await _read_the_state(builder, chat)
-    row, messages = rows[0], [message for save in saves for message in save.messages]
+            row, requests, saves = await _read_the_state(builder, chat)
+    messages = messages_in(saves)
     count = saves[-1].message_count or len(messages)
     skipped = count - len(messages)
-    pending = None if row.is_running else row.pending  # A call that runs looks like one that waits.
+    pending = None if row.is_held else row.pending  # A call that runs looks like one that waits.
     return View(
         messages=list(map(_public_fields, messages[max(0, start - skipped) :])),
         pending=calls_without_keys(pending or []),
-        running=bool(row.is_running),
+        running=row.is_held,
         version=row.revision,
-        turns=[_turn(each, count) for each in rows if is_shown(each)],
+        turns=[_turn(stored, count) for stored in requests if stored.is_shown],
         calls=calls_without_keys([call for save in saves for call in save.calls]),
     )
 
 
-def is_shown(row: ChatRow) -> bool:
-    """Return whether the row has a turn. A decision is one only once it has saved something."""
-    if row.turn_id and row.key_status is None:
-        return row.request["message"] is not None
-    return bool(row.turn_id) and row.key_status in ("open", "closed")
+def _turn(stored: ListedRequest, message_count: int) -> Turn:
+    status = _status(stored)
+    error = stored.turn.error
+    return Turn(
+        id=stored.turn.id,
+        status=status,
+        position=_position(stored, message_count),
+        messages=list(map(_public_fields, _unsaved_messages(stored))),
+        error=error["words"] if error and status == "failed" else None,
+        tool_has_begun=stored.turn.tool_has_begun,
+        can_retry=not stored.state.is_under_way and why_no_retry(stored) is None,
+        is_an_edit=stored.edit_position is not None,
+    )
 
 
-def why_no_retry(row: ChatRow) -> ChatError | None:
-    """Return why this stored turn, which has ended, cannot be taken again now."""
-    if row.edit_position is not None:
-        was_refused = row.turn_status == "failed" and row.error and row.error["status"] < 500
-        is_stale = was_refused or row.request["version"] != row.revision
-        return ChatError(409, "This edit no longer fits the chat.") if is_stale else None
-    if row.key_status is None and row.is_running:  # A call that runs looks like one that waits.
-        return None
-    if row.key_status not in (None, "open") or (row.key_status and row.pending is None):
-        return closed_key()
-    return ChatError(409, "A tool call waits for a decision.") if row.pending else None
+def _status(stored: ListedRequest) -> _Status:
+    if stored.state is RequestState.RUNNING:
+        return "running"
+    if stored.state is RequestState.WAITING:
+        return "waiting"
+    return "interrupted" if stored.turn.status == "live" else stored.turn.status
 
 
-def _turn(row: ChatRow, count: int) -> Turn:
-    status: Any = "interrupted" if row.turn_status == "live" else row.turn_status
-    position = count if row.position is None else min(row.position, count)
-    if not row.turn_has_ended:
-        status, position = "running" if row.turn_is_running else "waiting", count
-    request, messages = Request.of_a_stored_turn(row), row.words
-    replaces = row.edit_position
-    if row.key_status is None:  # Nothing of it is in the chat's messages yet.
-        messages = [public_message("user", request.message or "", request.images or ()), *messages]
-    error = row.error["words"] if row.error and status == "failed" else None
-    can_retry = row.turn_has_ended and why_no_retry(row) is None
-    shown, has_begun = list(map(_public_fields, messages)), bool(row.tool_has_begun)
-    position, is_an_edit = (position, False) if replaces is None else (replaces, True)
-    return Turn(str(row.turn_id), status, position, shown, error, has_begun, can_retry, is_an_edit)
+def _position(stored: ListedRequest, message_count: int) -> int:
+    if stored.edit_position is not None:
+        return stored.edit_position
+    if stored.state.is_under_way or stored.turn.position is None:
+        return message_count
+    return min(stored.turn.position, message_count)
 
 
-async def _read_the_state(builder: Builder, chat: Chat) -> tuple[list[ChatRow], list[Save]]:
-    # To read a long state blocks the event loop, so other work gets a turn between two of them.
+def _unsaved_messages(stored: ListedRequest) -> list[Json]:
+    """Return what the turn has beyond the chat's messages."""
+    if stored.is_saved:
+        return stored.turn.words
+    request = Request.of_a_stored_turn(stored)
+    message = public_message("user", request.message or "", request.images or ())
+    return [message, *stored.turn.words]
+
+
+async def _read_the_state(
+    builder: Builder, chat: Chat
+) -> tuple[ChatRow, list[ListedRequest], list[Save]]:
+    """Read a chat that has no record. Its state's messages stand for one save."""
+    # To read a long state blocks the event loop. With the lock, other work runs between two reads.
     async with state_of(chat.engine).lock("state readers").acquired():
-        row, *_ = rows = await turns_or_404(chat, with_state=True)
+        row, requests = await turns_or_404(chat, with_state=True)
         async with builder.block(ChatStore(chat, row.state or None)) as tree:
             row.pending = pending_if_unfinished(tree)
-            return rows, [Save(row.revision, await messages_in_the_state(tree), [], None, False)]
+            messages = await messages_in_the_state(tree)
+    save = Save(row.revision, messages, calls=[], message_count=None, tool_has_begun=False)
+    return row, requests, [save]
 
 
 def _public_fields(message: Json) -> Json:

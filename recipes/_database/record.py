@@ -1,0 +1,57 @@
+"""Read a chat's record, which has the public messages and the ended calls of each save."""
+
+import json
+from typing import NamedTuple
+
+import sqlalchemy as sql
+
+from _state_persistence.saved_tree import Json
+
+from .chat import Chat
+from .connections import execute
+from .tables import RECORDS
+
+BEGINS_A_TURN = "begins_a_turn"  # A field of a message. One that was read from a state lacks it.
+
+
+class Save(NamedTuple):
+    revision: int
+    messages: list[Json]
+    calls: list[Json]  # The attempts and denials of guarded calls that have ended.
+    message_count: int | None  # Up to and with this save. None in a migrated chat.
+    tool_has_begun: bool  # Whether a guarded tool has begun in the turn of this save.
+
+
+async def read_record(chat: Chat, revision: int, start: int = 0) -> list[Save] | None:
+    """Return the saves up to the revision, or None if they were replaced meanwhile.
+
+    Saves that hold only some of the first `start` messages may come without those.
+    """
+    rows = (await execute(chat.engine, _record_query(chat, revision, start))).all()
+    if not rows or rows[-1].revision != revision:
+        return None
+    texts = (b"[%s,%s]" % (row.messages or b"[]", row.calls or b"[]") for row in rows)
+    parsed = json.loads(b"[%s]" % b",".join(texts))  # One call is faster than one for each row.
+    return [
+        Save(row.revision, messages, calls, row.message_count, row.tool_has_begun)
+        for row, (messages, calls) in zip(rows, parsed, strict=True)
+    ]
+
+
+def messages_in(saves: list[Save]) -> list[Json]:
+    return [message for save in saves for message in save.messages]
+
+
+def _record_query(chat: Chat, revision: int, start: int) -> sql.Executable:
+    record = RECORDS.c
+    earlier = RECORDS.alias().c
+    last_skipped = sql.select(sql.func.coalesce(sql.func.max(earlier.revision), -1)).where(
+        earlier.id_hash == chat.id_hash,
+        earlier.message_count <= start,
+        earlier.revision <= revision,
+    )
+    messages = sql.case((record.revision > last_skipped.scalar_subquery(), record.messages))
+    query = sql.select(
+        messages.label("messages"), *record["revision", "calls", "message_count", "tool_has_begun"]
+    )
+    return query.where(chat.owns(RECORDS), record.revision <= revision).order_by(record.revision)
