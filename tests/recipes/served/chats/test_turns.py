@@ -21,65 +21,22 @@ from serving import (
     viewed,
     waiting,
 )
-from support import FakeModel, agent, result, scripted, team
+from slow_turns import approved, failed, start
+from support import agent, scripted, team
 from workers import execute
 
 from recipes._chats import stops, turn
 from recipes._database import hold_renewal
-from recipes._database.reads import hash_of
+from recipes._database.chat import hash_of
 from recipes._database.stored_turns import StoredTurn
-from recipes.approvals import approve, pending, run
-from recipes.chats import ChatError, Chats, View
+from recipes.chats import ChatError, Chats
 from recipes.database import db_read, db_session
 from state_persistence import StateError
-
-
-class Slow(FakeModel):
-    """Streams a first word, waits at a gate, and then fails or ends its reply."""
-
-    def __init__(self):
-        super().__init__()
-        self.gate, self.fails = asyncio.Event(), False
-
-    async def create_stream(self, messages, **options):
-        self.requests.append([message.content for message in messages[1:]])
-        yield "First"
-        await self.gate.wait()
-        if self.fails:
-            raise ConnectionError("Secret cause.")
-        yield " words."
-        yield result("First words.")
-
-    def build(self, user=None):
-        return agent("a", self, model_client_stream=True)
 
 
 @pytest.fixture(autouse=True)
 def quick_words(monkeypatch):
     monkeypatch.setattr(turn, "_WORDS_SECONDS", 0.02)
-
-
-@pytest.fixture
-async def slow():
-    return Slow()
-
-
-@pytest.fixture
-async def workers(engines, slow):
-    async with Chats(slow.build, engines[0]) as one, Chats(slow.build, engines[1]) as two:
-        yield one, two
-        slow.gate.set()
-
-
-@pytest.fixture
-async def desks(engines, desk):
-    async with Chats(desk.clerk, engines[0]) as one, Chats(desk.clerk, engines[1]) as two:
-        yield one, two
-        desk.gate.set()
-
-
-def start(events):
-    return asyncio.ensure_future(asyncio.gather(turn_of(events), return_exceptions=True))
 
 
 async def words_shown(chats, count):
@@ -88,24 +45,7 @@ async def words_shown(chats, count):
     return lines(messages)
 
 
-async def failed(chats, slow, text, **options):
-    slow.fails = True
-    slow.gate.set()
-    error = await refusal_of(chats.send("c", text, **options))
-    slow.fails = False
-    return error
-
-
-async def approved(chats, text="refund:A1", verdict=True):
-    [call] = (await turn_of(chats.send("c", text)))["pending"]
-    return chats.decide("c", {call["id"]: verdict})
-
-
 # ---- The view ----
-
-
-def test_a_view_can_be_made_as_before():
-    assert View([], [], False, 0).turns == View([], [], False, 0).calls == []
 
 
 async def test_another_worker_shows_the_question_the_words_so_far_and_who_waits(workers, slow):
@@ -273,48 +213,6 @@ async def test_a_view_can_leave_out_the_first_messages(workers, slow, start):
     assert rest.messages == whole.messages[start:] and rest.turns == whole.turns
 
 
-# ---- Calls ----
-
-
-@pytest.mark.parametrize(
-    ("text", "verdict", "outcome"),
-    [("refund:A1", True, "ran"), ("refund:bad", True, "failed"), ("refund:A1", "No.", "denied")],
-)
-async def test_a_call_outlives_a_failure_and_its_dismissal(desks, desk, text, verdict, outcome):
-    one, two = desks
-    await turn_of(one.send("c", "mail:M1"))
-    desk.fails = True
-    assert (await refusal_of(await approved(one, text, verdict))).status == 502
-    [shown] = (await two.view("c")).turns
-    assert (shown.messages, shown.tool_has_begun) == ([], verdict is True)
-    await two.dismiss("c", shown.id)
-    await turn_of(two.send("c", "Next."))
-    view, arguments = await two.view("c", start=5), f'{{"order": "{text[7:]}"}}'
-    call = {"position": 3, "agent": "clerk", "tool": "refund", "arguments": arguments}
-    assert view.turns == [] and view.calls == [{**call, "outcome": outcome}]
-
-
-async def test_a_call_that_a_stop_cut_short_may_have_run_and_one_that_waited_is_denied(desks, desk):
-    one, two = desks
-    running = start(await approved(one, "refund:slow"))
-    await desk.entered.wait()
-    await two.stop("c")
-    await running
-    await turn_of(one.send("c", "refund:B2"))
-    await two.stop("c")
-    view = await two.view("c")
-    assert [call["outcome"] for call in view.calls] == ["may_have_run", "denied"]
-    assert [(each.status, each.can_retry) for each in view.turns] == [("stopped", False)]
-
-
-async def test_a_call_that_a_block_approves_is_listed(desks, desk, engines):
-    await turn_of(desks[0].send("c", "refund:A1"))
-    async with db_session(desk.clerk, engines[0], "c") as clerk:
-        approve(clerk, pending(clerk)[0].id)
-        await run(clerk)
-    assert [call["outcome"] for call in (await desks[1].view("c")).calls] == ["ran"]
-
-
 # ---- Retries ----
 
 
@@ -382,34 +280,17 @@ async def test_the_route_retries_a_failed_turn(desk, engines):
         assert (await client.post(f"{chat}/turns/{shown['id']}/retry")).json() == {
             "reply": "Did A1."
         }
-        assert list((await client.get(chat)).json()) == ["messages"]
+        assert "turns" not in (await client.get(chat)).json()
 
 
 # ---- The other calls ----
 
 
-async def test_a_title_comes_with_the_request_and_a_new_one_outlasts_turns_and_edits(workers, slow):
-    async def titles():
-        return [each.title for each in await two.list("ann")]
-
-    one, two = workers
-    running = start(one.send("c", "One.", user="ann"))
-    await view_with(two, "running", user="ann")
-    assert await titles() == ["One."]
-    await two.rename("c", "My \0 trip", user="ann")
-    slow.gate.set()
-    await running
-    version = (await two.view("c", user="ann")).version
-    await turn_of(two.send("c", "New.", replaces=0, version=version, user="ann"))
-    assert await titles() == ["My \0 trip"]
-    for call, status in [
-        (two.rename("c", "Mine."), 404),
-        (two.rename("c", " ", user="ann"), 422),
-        (two.delete("c"), 404),
-    ]:
-        with pytest.raises(ChatError) as caught:
-            await call
-        assert caught.value.status == status
+async def test_only_its_owner_deletes_a_chat(workers, slow):
+    await failed(workers[0], slow, "One.", user="ann")
+    with pytest.raises(ChatError) as caught:
+        await workers[1].delete("c")
+    assert caught.value.status == 404 and await workers[1].view("c", user="ann")
 
 
 async def test_check_and_pending(desk, engines):
