@@ -36,7 +36,13 @@ from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates
 from _state_persistence.saved_tree import Json
 
-from .._approvals.unfinished_turn import WAITING, is_a_refusal, pending_calls, unfinished_agents
+from .._approvals.unfinished_turn import (
+    WAITING,
+    is_a_refusal,
+    pending_calls,
+    unfinished_agents,
+    without_denial_reasons,
+)
 from .reasoning import ChunksWithoutReasoning, without_reasoning
 from .redaction import error_without_keys, log_failure, start_of_a_key, words_without_keys
 from .watched_model import WatchedModel, thoughts_are_words
@@ -262,9 +268,9 @@ def words_of_a_thought(thought: str | None, node: Node) -> str:
 def _public_summary(
     summary: chat.ToolCallSummaryMessage, node: Node, failures: Sequence[FunctionExecutionResult]
 ) -> str:
-    """Take each tool's error and each sub-agent's reasoning out of the summary of a tool step."""
+    """Return a tool summary without errors, reasons for denials, or the reasoning of sub-agents."""
     names = "|".join(re.escape(each.name) for each in node.walk())
-    text = summary.content
+    text = without_denial_reasons(summary.content, summary.results)
     own = list(filter(_has_failed, summary.results))
     if not all(result.content and result.content in text for result in own):
         return f"The tool {own[0].name} failed."  # A formatter has changed the error's text.
