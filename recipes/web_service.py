@@ -25,7 +25,8 @@ from _state_persistence.block import Load
 from state_persistence import build_agent, choose_model, read_env, run_program
 
 from ._chats.builder import ServedBuild
-from ._web import WebChats, make_app
+from ._web.service_app import make_app
+from ._web.web_chats import WebChats
 from .database import open_database as open_database
 
 _SECONDS_FOR_READERS = 3  # At a shutdown, once the last turn has ended.
@@ -76,7 +77,6 @@ async def _main() -> None:
             raise ValueError("DATABASE_URL must name a file: sessions in memory would be lost")
         chats = WebChats(build, engine)
         await chats.check()  # uvicorn would report it with a traceback.
-        # No access log: every path holds a session's id.
         config = uvicorn.Config(make_app(chats), args.host, args.port, access_log=False)
         await _Server(config).serve()
         await asyncio.sleep(0)  # uvicorn passes Ctrl-C on. It must land here, not in the cleanup.

@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "_approvals": set(),
     "_database": set(),
     "_chats": {"_approvals", "_database"},
+    "_web": {"_chats", "_database", "chats"},
 }
 
 
@@ -53,7 +54,7 @@ def test_imports_go_one_way(folder):
     for path in folder.rglob("*.py"):
         for dots, module, _ in imports(path):
             assert dots < 2 or module in MAY_IMPORT[folder.name], path
-            assert module not in ("fastapi", "starlette", "uvicorn"), path
+            assert folder.name == "_web" or module not in ("fastapi", "starlette", "uvicorn"), path
         assert folder.name == "_database" or "import sqlalchemy" not in path.read_text("utf-8")
 
 

@@ -11,7 +11,7 @@ from .._database.outages import OUTAGES
 from .._database.reads import Chat, ChatRow, read_row, read_turns
 from .._database.writes import OvertakenError
 from .model_failures import kind_of_model_failure
-from .redaction import error_without_keys, log_failure
+from .redaction import log_failure
 
 CANNOT_GO_ON = "This answer cannot go on. Stop it to free the chat."
 OUR_FAULT = "Something went wrong on our side."
@@ -42,8 +42,10 @@ class ChatError(StateError):
 
     def __init__(self, status: int, words: str, detail: str | None = None) -> None:
         super().__init__(words)
-        self.status, self.detail = status, printable(detail or words)
-        self.__notes__ = [self.detail] if detail else []
+        self.status = status
+        # A 500's cause tells how the program is built, and no client can mend it.
+        self.detail = printable(detail if detail and status != 500 else words)
+        self.__notes__ = [printable(detail)] if detail else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status, *self.args), vars(self)
@@ -78,11 +80,8 @@ def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatE
         detail = "The database is not available. Try again, with the same Idempotency-Key."
         outage = ChatError(503, "The chat cannot be reached right now. Try again.", detail)
         return logged(outage, "The database", error)
-    detail = "The turn failed. The server's log has the cause."
-    if isinstance(error, StateError):
-        what = "turn was stored only in part" if is_partly_stored else "session was left as it was"
-        detail = f"The {what}: {_own_words(error)}"
-    return logged(ChatError(500, OUR_FAULT, detail), "The turn", error)
+    note = "The turn was stored only in part." if is_partly_stored else None
+    return logged(ChatError(500, OUR_FAULT, note), "The turn", error)
 
 
 def failure_of_a_run(error: Exception, is_partly_stored: bool) -> ChatError:
@@ -115,14 +114,6 @@ def as_chat_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise as_chat_error(error) from error
-
-
-def _own_words(error: StateError) -> str:
-    """Return the text without the cause in its brackets, which can hold an unknown API key."""
-    text = error_without_keys(str(error))
-    if error.__cause__ is None:
-        return text
-    return f"{text.partition(' (')[0].rstrip('.')}. The server's log has the cause."
 
 
 async def row_or_404(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow:

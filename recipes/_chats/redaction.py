@@ -15,6 +15,7 @@ from _state_persistence.autogen_internals.model_clients import (
     model_client_of,
 )
 from _state_persistence.autogen_internals.workbenches import workbenches_of
+from _state_persistence.errors import LOG
 from _state_persistence.explaining import explain
 from _state_persistence.live_tree import Node
 
@@ -52,7 +53,8 @@ def log_failure(what: str, error: BaseException) -> str:
     """Log the error in one line, without the known keys, and return that line."""
     cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
     keys = _longest_first(_KEYS.get([]) + _environments_keys())
-    logging.error("%s", line := f"{what} failed: {explain(cause, keys)}")
+    line = f"{what} failed: {explain(cause, keys)}"
+    LOG.error("%s", line)
     return line
 
 
@@ -110,7 +112,14 @@ def _longest_first(keys: list[str]) -> list[str]:
 
 def _environments_keys() -> list[str]:
     values = [os.environ[name].strip() for name in os.environ if name.endswith(("_KEY", "_TOKEN"))]
-    return [value for value in values if not _PATH.fullmatch(value)]
+    return [value for value in values if _looks_like_a_key(value)]
+
+
+def _looks_like_a_key(value: str) -> bool:
+    """Tell a key from a setting whose name also ends in KEY, such as SORT_KEY=name."""
+    has_a_digit = re.search("[0-9]", value)
+    shortest = 8 if has_a_digit else 16
+    return len(value) >= shortest and not _PATH.fullmatch(value)
 
 
 def _keys_of(agent: Any) -> Iterator[object]:
@@ -121,10 +130,14 @@ def _keys_of(agent: Any) -> Iterator[object]:
             yield api_key_of(client)
     for workbench in workbenches_of(agent):
         server = getattr(workbench, "server_params", None)
-        settings = getattr(server, "env", None) or getattr(server, "headers", None) or {}
-        for name, value in settings.items():
-            if _NAME_OF_A_KEY.fullmatch(name) and not _PATH.fullmatch(str(value)):
-                yield str(value).rpartition(" ")[2]  # Without a word such as Bearer.
+        yield from _values_named_as_keys(getattr(server, "headers", None))
+        yield from filter(_looks_like_a_key, _values_named_as_keys(getattr(server, "env", None)))
+
+
+def _values_named_as_keys(settings: dict[str, Any] | None) -> Iterator[str]:
+    for name, value in (settings or {}).items():
+        if _NAME_OF_A_KEY.fullmatch(name) and not _PATH.fullmatch(str(value)):
+            yield str(value).rpartition(" ")[2]  # Without a word such as Bearer.
 
 
 def _holds_no_key(record: logging.LogRecord) -> bool:

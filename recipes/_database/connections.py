@@ -14,6 +14,7 @@ from .dialects import code_of as code_of
 from .dialects import insert as insert
 from .dialects import is_postgresql as is_postgresql
 from .dialects import upsert as upsert
+from .encodings import escape_what_the_encoding_lacks, refuse_sql_ascii
 from .engine_state import state_of as state_of
 from .ordered_lock import OrderedLock
 from .outages import OUTAGES as OUTAGES
@@ -148,10 +149,16 @@ async def connect(engine: AsyncEngine, level: str | None = None) -> AsyncIterato
     try:
         async with AsyncExitStack() as stack:
             connection = await stack.enter_async_context(engine.connect())
-            yield await connection.execution_options(isolation_level=level) if level else connection
+            if is_postgresql(engine):
+                await escape_what_the_encoding_lacks(connection)
+            if level:
+                await connection.execution_options(isolation_level=level)
+            yield connection
     except OUTAGES:
         raise
     except Exception as error:  # asyncpg raises errors of its own, and of the operating system.
+        if connection is None:
+            refuse_sql_ascii(error)
         is_cut = isinstance(error, OSError) or getattr(error, "connection_invalidated", False)
         if connection is None or is_cut or code_of(error).startswith(_OUTAGE_CODES):
             raise sql.exc.OperationalError(None, None, getattr(error, "orig", error)) from error

@@ -17,6 +17,7 @@ class EngineState:
     """All that this process keeps for one engine."""
 
     has_tables: bool = False
+    codec: str | None = None  # Python's name for PostgreSQL's encoding, once it is known.
     last_outage: float = -math.inf
     renewed_holds: set[Any] | None = None  # None unless a thread renews them.
     _locks: WeakValueDictionary[object, OrderedLock] = field(default_factory=WeakValueDictionary)

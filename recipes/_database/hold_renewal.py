@@ -5,6 +5,7 @@ nor for the engine's pool, nor for the default threads, in which host names are 
 """
 
 import asyncio
+import concurrent.futures
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -14,6 +15,9 @@ from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from _state_persistence.errors import LOG
+from _state_persistence.explaining import explain
 
 from . import connections
 from .connections import execute
@@ -46,6 +50,10 @@ class RenewedHold:
             self.on_stop()
 
 
+class _BlockEndedError(Exception):
+    """A block has ended before its event loop could run a statement for the thread."""
+
+
 _LOCK = threading.Lock()
 
 
@@ -70,13 +78,22 @@ async def renewing(engine: AsyncEngine, hold: RenewedHold) -> AsyncIterator[None
 
 
 async def _renew_and_listen(engine: AsyncEngine) -> None:
-    renewer, renewed = _Renewer(engine), time.monotonic()
-    while holds := await _next_holds(engine):
+    renewer = _Renewer(engine)
+    renewals = _RenewalLog()
+    while True:
+        holds = await _next_holds(engine)
+        renewals.warn_if_expired()  # Also with no holds left, since a lost hold ends its turn.
+        if not holds:
+            break
         # An error is no reason to stop a block: its save checks the hold, and a hold expires.
-        if time.monotonic() - renewed >= RENEW_SECONDS:
-            with suppress(Exception):
-                await renewer.renew([hold for hold in holds if hold.is_active or hold.on_stop])
-                renewed = time.monotonic()
+        if renewals.seconds_since_the_last() >= RENEW_SECONDS:
+            try:
+                await renewer.renew(holds)
+                renewals.note_success()
+            except _BlockEndedError:
+                pass  # The next round asks another block's event loop.
+            except Exception as error:
+                renewals.note_failure(error)
         with suppress(Exception):
             await renewer.listen([hold for hold in holds if hold.on_stop])
     await renewer.close()
@@ -92,33 +109,70 @@ async def _next_holds(engine: AsyncEngine) -> list[RenewedHold]:
         return holds
 
 
+class _RenewalLog:
+    """Knows when the holds were last renewed. It logs once that they fail, or have expired."""
+
+    def __init__(self) -> None:
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._renewed_at = time.monotonic()
+        self._failure: str | None = None
+        self._has_expired = False
+
+    def seconds_since_the_last(self) -> float:
+        return time.monotonic() - self._renewed_at
+
+    def note_success(self) -> None:
+        self.warn_if_expired()  # The process may have been frozen within the renewal.
+        self._start_afresh()
+
+    def note_failure(self, error: Exception) -> None:
+        if self._failure is None:
+            self._failure = explain(getattr(error, "orig", None) or error)
+            LOG.warning("The holds of the running turns cannot be renewed: %s", self._failure)
+
+    def warn_if_expired(self) -> None:
+        seconds = self.seconds_since_the_last()
+        if seconds > HOLD_SECONDS and not self._has_expired:
+            self._has_expired = True
+            LOG.warning(
+                "The holds of the running turns have expired, so other workers can take their "
+                "chats. They were not renewed for %.0f seconds: %s",
+                seconds,
+                self._failure or "this process was frozen or had no time",
+            )
+
+
 class _Renewer:
+    """Runs the thread's statements, on a connection of its own if it can get any."""
+
     def __init__(self, engine: AsyncEngine) -> None:
         self.engine = engine
         self.own: AsyncEngine | None = None
 
     async def renew(self, holds: list[RenewedHold]) -> None:
         """Make the holds, and the rows of their turns, last longer."""
-        active, served = [h for h in holds if h.is_active], [h for h in holds if h.on_stop]
-        for table, some in ((HOLDS, active), (TURNS, served)):
-            if some:
-                mine = sql.select(table.c.holder).where(_is_one_of(table, some))
-                mine = mine.with_for_update(skip_locked=True)  # One in a save must not delay all.
-                renew = table.update().where(_is_one_of(table, some))
-                renew = renew.where(table.c.holder.in_(mine.correlate(None)))
-                await self._execute(renew.values(expires=NOW + HOLD_SECONDS), some)
+        active = [hold for hold in holds if hold.is_active]
+        served = [hold for hold in holds if hold.on_stop]
+        if active:
+            await self._execute(_renewal(HOLDS, active), active)
+        if served:
+            await self._execute(_renewal(TURNS, served), served)
 
     async def listen(self, holds: list[RenewedHold]) -> None:
-        """Stop each turn that was stopped or has lost its row or its hold. It can store nothing."""
-        if holds:
-            active = {hold for hold in holds if hold.is_active}
-            is_its_hold = (HOLDS.c.id_hash == TURNS.c.id_hash) & (HOLDS.c.holder == TURNS.c.holder)
-            query = sql.select(TURNS.c.holder, sql.exists().where(is_its_hold))
-            query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live")
-            live = dict((await self._execute(query, holds)).all())
-            for hold in holds:
-                if hold.holder not in live or (hold in active and not live[hold.holder]):
-                    hold.loop.call_soon_threadsafe(hold.stop)
+        """Stop each turn that was stopped or has lost its row or its hold, and so cannot save."""
+        if not holds:
+            return
+        active = {hold for hold in holds if hold.is_active}  # Before the query, which takes time.
+        is_its_hold = (HOLDS.c.id_hash == TURNS.c.id_hash) & (HOLDS.c.holder == TURNS.c.holder)
+        query = sql.select(TURNS.c.holder, sql.exists().where(is_its_hold))
+        query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live")
+        has_its_hold = dict((await self._execute(query, holds)).all())  # For each live turn.
+        for hold in holds:
+            is_live = hold.holder in has_its_hold
+            if not is_live or (hold in active and not has_its_hold[hold.holder]):
+                hold.loop.call_soon_threadsafe(hold.stop)
 
     async def _execute(self, statement: sql.Executable, holds: list[RenewedHold]) -> Any:
         try:
@@ -135,13 +189,16 @@ class _Renewer:
             # A database in memory, or a full server, has no further connection.
             work = self._execute_in_its_loop(statement, hold)
             queued = asyncio.run_coroutine_threadsafe(work, hold.loop)
-            return queued.result(RENEW_SECONDS)  # This thread has nothing else to do.
+            # This thread has nothing else to do, so it may block.
+            if not concurrent.futures.wait([queued], RENEW_SECONDS).done:
+                raise
+            return queued.result()
 
     async def _execute_in_its_loop(self, statement: sql.Executable, hold: RenewedHold) -> Any:
         """Run the statement on the engine itself. Call it in the hold's own event loop."""
         async with hold.engine_in_use:
             if hold not in (state_of(self.engine).renewed_holds or ()):
-                raise LookupError("the block has ended")
+                raise _BlockEndedError
             return await execute(self.engine, statement, seconds=connections.SHORT_SECONDS)
 
     async def close(self) -> None:
@@ -150,8 +207,18 @@ class _Renewer:
                 await within(connections.SHORT_SECONDS, self.own.dispose())
 
 
+def _renewal(table: sql.Table, holds: list[RenewedHold]) -> sql.Update:
+    """Return the statement that renews these holds' rows of the table."""
+    # A row that a save has locked is skipped, or it would delay all the others.
+    unlocked = sql.select(table.c.holder).where(_is_one_of(table, holds))
+    unlocked = unlocked.with_for_update(skip_locked=True).correlate(None)
+    renewal = table.update().where(_is_one_of(table, holds), table.c.holder.in_(unlocked))
+    return renewal.values(expires=NOW + HOLD_SECONDS)
+
+
 def _is_one_of(table: sql.Table, holds: list[RenewedHold]) -> sql.ColumnElement[bool]:
-    id_hashes, holders = [hold.id_hash for hold in holds], [hold.holder for hold in holds]
+    id_hashes = [hold.id_hash for hold in holds]
+    holders = [hold.holder for hold in holds]
     return table.c.id_hash.in_(id_hashes) & table.c.holder.in_(holders)
 
 

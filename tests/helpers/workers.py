@@ -58,10 +58,10 @@ def database(request):
 
 
 @contextmanager
-def new_postgres():
+def new_postgres(options=""):
     name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(POSTGRES, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        admin.execute(f"CREATE DATABASE {name} {options}")
         try:
             yield str(httpx.URL(POSTGRES).copy_with(path=f"/{name}"))
         finally:

@@ -12,7 +12,7 @@ from autogen_core.models import UserMessage
 from fastapi import Depends, Header, HTTPException
 from scenes import SCENES, swarm
 from serving import Script, lines, new, say, serving, speaker
-from stateful import Basket, Counting, full_agent, notes
+from stateful import Basket, full_agent, notes
 from support import FakeModel, agent, team
 from workers import STREAM, events
 
@@ -95,7 +95,6 @@ SHARED, MEMORY, BASKET = agent("spy"), notes(), Basket()
         (lambda: agent(tools=[AgentTool(SHARED)]), "share spy's"),
         (lambda: agent(memory=[MEMORY]), "share assistant's memory .* inside build"),
         (lambda: agent(workbench=BASKET), "share assistant's workbench .*NotImplementedError"),
-        (lambda: agent(model_context=Counting()), "model context has no save_state"),
     ],
 )
 async def test_what_would_never_answer_or_would_mix_chats_is_refused_at_the_start(build, cause):
@@ -110,13 +109,13 @@ async def test_a_termination_condition_that_does_not_count_may_be_made_once():
         assert (await say(client, await new(client))).status_code == 200
 
 
-async def test_an_agent_that_is_kept_after_the_start_gives_no_chat_to_a_new_session():
+async def test_an_agent_that_is_kept_after_the_start_gives_no_chat_to_a_new_session(caplog):
     kept = []
     async with serving(lambda: kept[0] if kept else agent()) as client:
         kept.append(agent())
         await say(client, await new(client), "My PIN is 1234.")
         refused = await client.post("/sessions")
-    assert refused.status_code == 500 and "inside build()" in refused.text
+    assert refused.status_code == 500 and "inside build()" in caplog.text
 
 
 async def test_a_key_in_a_sub_agents_error_is_neither_shown_nor_stored(monkeypatch, caplog):

@@ -17,7 +17,7 @@ from stateful import Basket, full_agent
 from support import agent, posix_only, scripted, team
 from workers import STREAM, client_of, events, execute
 
-from recipes import _web
+from recipes._web import responses
 from recipes.web_service import create_service, open_database
 from state_persistence import StateError
 
@@ -61,7 +61,7 @@ async def test_the_cause_that_a_state_error_quotes_goes_only_to_the_log(caplog):
     builds = iter([[], [], ["x"], []])
     async with serving(lambda: full_agent(workbench=Unloadable(items=next(builds)))) as client:
         answer = await say(client, await new(client))
-    assert "malformed" in answer.text and "secret" not in answer.text and "secret" in caplog.text
+    assert answer.status_code == 500 and "secret" not in answer.text and "secret" in caplog.text
 
 
 async def test_a_key_in_an_error_at_the_start_is_hidden(monkeypatch):
@@ -204,7 +204,7 @@ async def test_a_silent_stream_sends_comment_lines(monkeypatch):
             await asyncio.sleep(0.1)
             return await super().create(messages)
 
-    monkeypatch.setattr(_web, "_SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(responses, "_SILENT_SECONDS", 0.01)
     async with serving(lambda: agent("a", Slow("Hello."))) as client:
         text = (await say(client, await new(client), Accept="Text/Event-Stream")).text
     assert text.startswith(": ") and text.endswith('event: done\ndata: {"reply": "Hello."}\n\n')
@@ -219,7 +219,7 @@ async def test_an_inner_swarm_that_can_hand_off_to_the_person_is_refused_at_the_
         pass
 
 
-async def test_a_mounted_app_opens_its_database_and_checks_its_build_at_the_first_request():
+async def test_a_mounted_app_opens_its_database_and_checks_its_build_at_the_first_request(caplog):
     async def first_answer(build):
         (outer := FastAPI()).mount("/chat", app := create_service(build, "sqlite:///sessions.db"))
         async with client_of(outer) as client:
@@ -228,4 +228,5 @@ async def test_a_mounted_app_opens_its_database_and_checks_its_build_at_the_firs
         return answer
 
     assert (await first_answer(agent)).status_code == 201
-    assert "never stop" in (await first_answer(lambda: team(max_turns=None))).text
+    assert (await first_answer(lambda: team(max_turns=None))).status_code == 500
+    assert "never stop" in caplog.text

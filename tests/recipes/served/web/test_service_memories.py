@@ -44,7 +44,7 @@ async def test_a_deploy_that_names_a_memory_is_refused_until_load_moves_it(caplo
         assert (await say(client, chat := await new(client))).json()["reply"] == "1"
     async with serving(lambda: noting("profile"), URL) as client:
         refused = await say(client, chat)
-    assert refused.status_code == 500 and "no place for the saved memory" in refused.text
+    assert refused.status_code == 500 and "no place for the saved memory" in caplog.text
 
     load = partial(carry_over, renamed={"default_list_memory": "profile"})
     async with serving(lambda: noting("profile"), URL, load=load) as client:

@@ -212,7 +212,7 @@ def test_a_damaged_row_is_an_error_that_names_the_cause_and_is_kept(launch):
     with closing(sqlite3.connect("sessions.db", isolation_level=None)) as db:
         db.execute("UPDATE agent_sessions SET state = ?", [b"{"])
         response = worker.say(chat, "Hi")
-        assert response.status_code == 500 and "cut short" in response.text
+        assert response.status_code == 500 and "cut short" in worker.process.output()[1]
         assert db.execute("SELECT state FROM agent_sessions").fetchall() == [(b"{",)]
 
 
