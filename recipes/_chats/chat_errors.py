@@ -8,7 +8,6 @@ from _state_persistence.errors import StateError, printable
 
 from .._approvals.guarded_run import ChangedToolError, RemovedHandoffError
 from .._database.outages import OUTAGES
-from .._database.reads import Chat, ChatRow, read_row, read_turns
 from .._database.writes import OvertakenError
 from .model_failures import kind_of_model_failure
 from .redaction import log_failure
@@ -114,17 +113,3 @@ def as_chat_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise as_chat_error(error) from error
-
-
-async def row_or_404(chat: Chat, *, with_state: bool = False, turn: str = "") -> ChatRow:
-    """Return the chat's row, or raise a 404."""
-    if (row := await read_row(chat, with_state=with_state, turn=turn)) is None:
-        raise no_such_chat()
-    return row
-
-
-async def turns_or_404(chat: Chat, *, with_state: bool = False) -> list[ChatRow]:
-    """Return what read_turns() does, or raise a 404."""
-    if not (rows := await read_turns(chat, with_state=with_state)):
-        raise no_such_chat()
-    return rows

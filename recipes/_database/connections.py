@@ -34,7 +34,6 @@ def new_engine(url: str, pool_size: int) -> AsyncEngine:
 # A turn that meets an outage has one long wait and up to two short ones, all within 30 seconds.
 LONG_SECONDS = 20.0
 SHORT_SECONDS = 3.0
-POLL_SECONDS = 0.05
 COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
 _READ_ONLY, _NOT_SERIALIZABLE = "25006", "40001"  # PostgreSQL's codes for these errors.
 _OUTAGE_CODES = ("08", "53", "57", _READ_ONLY)  # Also no connection, no resources, a shutdown.

@@ -158,7 +158,7 @@ class _Renewer:
         if active:
             await self._execute(_renewal(HOLDS, active), active)
         if served:
-            await self._execute(_renewal(TURNS, served), served)
+            await self._execute(_renewal(TURNS, served).where(_may_go_on(served)), served)
 
     async def listen(self, holds: list[RenewedHold]) -> None:
         """Stop each turn that was stopped or has lost its row or its hold, and so cannot save."""
@@ -167,7 +167,7 @@ class _Renewer:
         active = {hold for hold in holds if hold.is_active}  # Before the query, which takes time.
         is_its_hold = (HOLDS.c.id_hash == TURNS.c.id_hash) & (HOLDS.c.holder == TURNS.c.holder)
         query = sql.select(TURNS.c.holder, sql.exists().where(is_its_hold))
-        query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live")
+        query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live", _may_go_on(holds))
         has_its_hold = dict((await self._execute(query, holds)).all())  # For each live turn.
         for hold in holds:
             is_live = hold.holder in has_its_hold

@@ -54,7 +54,7 @@ def _add_sessions(app: FastAPI, chats: WebChats, owner: Dependency) -> None:
 
     @app.delete("/sessions/{id}", status_code=204)
     async def delete_session(id: str, name: Annotated[Any, Depends(owner)]) -> None:
-        await chats.delete(id, user=name)
+        await chats.delete_as_the_person(id, name)
 
 
 def _add_decisions(

@@ -8,7 +8,8 @@ from fastapi.responses import Response
 
 from .._chats.chat_errors import as_chat_errors, no_such_chat
 from .._chats.requests import Request
-from .._database.reads import Chat
+from .._chats.stops import delete_unless_a_call_is_in_doubt
+from .._database.chat import Chat
 from .._database.writes import create
 from ..chats import Chats
 from .responses import turn_response
@@ -40,6 +41,14 @@ class WebChats(Chats):
         else:
             events = self._start(chat, request)
         return await turn_response(events, accept)
+
+    async def delete_as_the_person(self, id: str, user: str | None) -> None:
+        """Delete the chat, unless approvers have yet to learn what became of a guarded call."""
+        if not self._builder.has_approvers:
+            await self.delete(id, user=user)
+            return
+        with as_chat_errors():
+            await delete_unless_a_call_is_in_doubt(await self._chat(id, user))
 
     def leave_interrupted_calls_to_approvers(self) -> None:
         self._builder.has_approvers = True
