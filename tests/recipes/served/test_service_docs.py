@@ -17,7 +17,7 @@ from recipes.chats import Chats
 from state_persistence import session
 
 PAGE = "docs/http.md"
-DESK, MOUNTED = blocks(PAGE)
+DESK, TITLES, MOUNTED = blocks(PAGE)
 TOKENS = dict(re.findall(r"(\w+_TOKEN)=(\S+)", blocks(PAGE, language="sh")[0]))
 UVICORN = ("-c", "import uvicorn; uvicorn.main()")
 
@@ -86,3 +86,13 @@ def test_the_mounted_desk_gets_its_start(launch):
     assert execute("", "SELECT count(*) FROM agent_sessions") == [(0,)]
     worker.headers["Authorization"] = f"Bearer {TOKENS['ANN_TOKEN']}"
     assert worker.post("/desk/sessions").status_code == 201
+
+
+def test_the_route_of_ones_own_lists_only_the_users_titles(launch):
+    Path("support_desk.py").write_text(DESK)
+    Path("titles.py").write_text(TITLES)
+    [worker] = launch("", 1, (*UVICORN, "titles:app"), **TOKENS)
+    for name in ("BOB", "ANN"):
+        worker.headers["Authorization"] = f"Bearer {TOKENS[f'{name}_TOKEN']}"
+        worker.say(chat := worker.new(), f"I am {name}.")
+    assert worker.get("/titles").json() == {chat.rpartition("/")[2]: "I am ANN."}
