@@ -9,27 +9,10 @@ import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.util import greenlet_spawn
 
-from .dialects import NOW as NOW
-from .dialects import code_of as code_of
-from .dialects import insert as insert
-from .dialects import is_postgresql as is_postgresql
-from .dialects import upsert as upsert
+from .dialects import code_of, is_postgresql
 from .encodings import escape_what_the_encoding_lacks, refuse_sql_ascii
-from .engine_state import state_of as state_of
-from .ordered_lock import OrderedLock
-from .outages import OUTAGES as OUTAGES
-from .outages import NoAnswerError as NoAnswerError
-from .outages import is_locked as is_locked
-from .outages import within
-
-Queue = OrderedLock
-
-
-def new_engine(url: str, pool_size: int) -> AsyncEngine:
-    from . import engines
-
-    return engines.new_engine(url, pool_size)
-
+from .engine_state import state_of
+from .outages import OUTAGES, NoAnswerError, within
 
 # A turn that meets an outage has one long wait and up to two short ones, all within 30 seconds.
 LONG_SECONDS = 20.0

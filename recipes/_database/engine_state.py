@@ -26,8 +26,6 @@ class EngineState:
         """Return the lock of this name, for the tasks of the running event loop."""
         return self._locks.setdefault((asyncio.get_running_loop(), *name), OrderedLock())
 
-    queue = lock
-
 
 _STATES: WeakKeyDictionary[sql.Engine, EngineState] = WeakKeyDictionary()
 

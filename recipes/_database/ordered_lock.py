@@ -26,8 +26,6 @@ class OrderedLock:
                 raise sql.exc.OperationalError(None, None, cause) from self._outage
             yield
 
-    first_place = acquired
-
     @contextmanager
     def sharing_outages(self) -> Iterator[None]:
         """Pass an outage within this block on to the tasks that wait."""
