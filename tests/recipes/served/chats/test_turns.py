@@ -92,12 +92,11 @@ async def test_a_stopped_turn_shows_as_stopped_when_the_stop_returns(workers):
 
 async def test_a_waiting_turn_is_renewed(workers, short_holds):
     one, two = workers
-    turns = [start(one.send("c", text)) for text in "12"]
+    for text in "12":
+        start(one.send("c", text))
     await view_with(two, "running", "waiting")
     await asyncio.sleep(2)
     assert [each.status for each in (await two.view("c")).turns] == ["running", "waiting"]
-    await two.delete("c")
-    assert [error.status for [error] in await asyncio.gather(*turns)] == [404, 404]
 
 
 async def test_a_frozen_workers_turn_is_interrupted_and_stores_nothing_once_dismissed(

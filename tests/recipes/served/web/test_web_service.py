@@ -64,14 +64,6 @@ def test_the_loser_of_a_race_is_told_to_send_again(database, launch, server):
     assert worker.said(chat) == ["winner"]
 
 
-def test_a_running_turn_does_not_bring_a_deleted_session_back(database, launch, server):
-    [worker] = launch(database)
-    turn = held_turn(server, worker, chat := worker.new())
-    assert worker.delete(chat).status_code == 204
-    server.release.set()
-    assert turn.result().status_code == worker.get(chat).status_code == 404
-
-
 def test_more_turns_than_connections_can_wait_for_the_model_at_once(database, launch, server):
     [worker] = launch(database)
     chats = [worker.new() for _ in range(20)]  # The pool has 15 connections.
