@@ -1,9 +1,10 @@
 """The public messages of a state that the record does not cover, as far as they can be told.
 
-A state does not mark what was public. So this goes by names, and leaves out each that is in doubt.
+A state does not mark what was public. So this goes by the speakers' names, and leaves out the
+messages under a name that a private agent could also have.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from autogen_agentchat import messages as chat
@@ -38,7 +39,12 @@ from .redaction import knowing_the_keys_of, words_without_keys
 NO_CAPTION = "[see the image]"  # A handoff needs a text, and providers reject an empty one.
 # Any other class may have put inner messages beside its reply.
 _KNOWN = (*WITH_A_MODEL, UserProxyAgent)
-_Said = Iterator[tuple[str, str, list[Image]]]  # Each has its source, its words and its images.
+
+
+class _Said(NamedTuple):
+    source: str
+    words: str
+    images: Sequence[Image] = ()
 
 
 async def messages_in_the_state(tree: Node) -> list[Json]:
@@ -59,11 +65,11 @@ class StateReading(NamedTuple):
         if tree.is_team:
             setups = list(map(setup_of, tree.with_members()))
             team = SavedState(with_metadata(await tree.target.save_state(), setups))
-            return cls(_public(tree, _of_a_team(tree, team)), team.thread, set())
+            return cls(_public(tree, _of_a_team(tree, team)), dumps=team.thread, texts=set())
         if isinstance(node.target, WITH_A_MODEL):
             history = await _history_of(node.target)
-            return cls(_public(tree, _of_a_lone_agent(node, history)), history, set())
-        return cls([], [], set(_texts_in(await node.target.save_state())))
+            return cls(_public(tree, _of_a_lone_agent(node, history)), dumps=history, texts=set())
+        return cls(public=[], dumps=[], texts=set(_texts_in(await node.target.save_state())))
 
     def news_since(self, old: "StateReading") -> list[Json] | None:
         """Return the public messages that were added, or None if an earlier one has changed."""
@@ -79,7 +85,7 @@ def _texts_in(value: object) -> Iterator[str]:
             yield from _texts_in(each)
 
 
-def _public(tree: Node, said: _Said) -> list[Json]:
+def _public(tree: Node, said: Iterator[_Said]) -> list[Json]:
     with keeping_images(), knowing_the_keys_of(tree):
         return [
             public_message(source, words_without_keys(words), images)
@@ -88,25 +94,28 @@ def _public(tree: Node, said: _Said) -> list[Json]:
         ]
 
 
-def _of_a_team(team: Node, saved: SavedState) -> _Said:
-    sure, agents = _sure_speakers(team), handoff_names(team)
+def _of_a_team(team: Node, saved: SavedState) -> Iterator[_Said]:
+    sure = _sure_speakers(team)
+    agents = handoff_names(team)
     factory = message_factory_of(team.target)
-    in_tools = {speaking_name_of(n.target) for each in sure.values() for n in list(each.walk())[1:]}
+    sub_agents = [inner for speaker in sure.values() for inner in list(speaker.walk())[1:]]
+    in_tools = {speaking_name_of(inner.target) for inner in sub_agents}
     for dump in said_in_public(saved, factory, sure.keys() - in_tools - {"user"}):
         message: Any = factory.create(dump)
         if message.source in sure:
-            yield message.source, words_of(message, sure[message.source], agents), []
+            yield _Said(message.source, words_of(message, sure[message.source], agents))
         elif message.source == "user":
             yield _of_the_person(message)
 
 
-def _of_the_person(message: chat.BaseChatMessage) -> tuple[str, str, list[Image]]:
+def _of_the_person(message: chat.BaseChatMessage) -> _Said:
     if isinstance(message, chat.MultiModalMessage):
-        return "user", _text_in(message.content), images_in(message.content)
+        return _Said("user", _text_in(message.content), images_in(message.content))
     context = message.context if isinstance(message, chat.HandoffMessage) else []
     photos = [each.content for each in context if getattr(each, "source", None) == "user"]
     images = [image for each in photos for image in images_in(each)]
-    return "user", "" if images and message.to_text() == NO_CAPTION else message.to_text(), images
+    has_no_caption = images and message.to_text() == NO_CAPTION
+    return _Said("user", "" if has_no_caption else message.to_text(), images)
 
 
 def _text_in(parts: list[Any]) -> str:
@@ -115,7 +124,8 @@ def _text_in(parts: list[Any]) -> str:
 
 def _sure_speakers(team: Node) -> dict[str, Node]:
     """Return the agents whose names are in no doubt. A nested society leaves its members' words."""
-    agents, direct = list(map(unwrapped, speakers(team))), list(map(unwrapped, team.members))
+    agents = list(map(unwrapped, speakers(team)))
+    direct = list(map(unwrapped, team.members))
     in_doubt = set()
     for node in agents:
         if not isinstance(node.target, _KNOWN):
@@ -133,7 +143,7 @@ async def _history_of(agent: Any) -> list[Json]:
     return history[len(initial) :] if has_examples else history
 
 
-def _of_a_lone_agent(node: Node, history: list[Json]) -> _Said:
+def _of_a_lone_agent(node: Node, history: list[Json]) -> Iterator[_Said]:
     agent = node.target
 
     def is_from(message: dict[str, Any], kind: str, source: str) -> bool:
@@ -147,14 +157,15 @@ def _of_a_lone_agent(node: Node, history: list[Json]) -> _Said:
     for message, following in zip(history, [*history[1:], {}], strict=False):
         content = message["content"]
         if is_from(message, "UserMessage", "user") and isinstance(content, str):
-            yield "user", content, []
+            yield _Said("user", content)
         elif is_from(message, "UserMessage", "user"):
             images = [KeptImage(part["data"]) for part in content if isinstance(part, dict)]
-            yield "user", _text_in(content), [*images]
+            yield _Said("user", _text_in(content), images)
         elif not (shows_its_replies and is_from(message, "AssistantMessage", agent.name)):
             continue
         elif isinstance(content, list):
             if any(call["name"] in handoff_targets_of(agent) for call in content):
-                yield agent.name, words_of_a_thought(message["thought"], node), []
-        elif not is_from(following, "UserMessage", agent.name):  # Else code, and then its output.
-            yield agent.name, without_reasoning(content), []
+                yield _Said(agent.name, words_of_a_thought(message["thought"], node))
+        elif not is_from(following, "UserMessage", agent.name):
+            # A reply that the agent's own output follows is code that it ran, and so is private.
+            yield _Said(agent.name, without_reasoning(content))
