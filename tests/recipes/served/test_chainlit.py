@@ -50,7 +50,7 @@ class Page:
 def page(server):
     import socketio
 
-    [program] = blocks("docs/browser.md")
+    [program] = [each for each in blocks("docs/browser.md") if each.startswith("# app.py")]
     Path("app.py").write_text(program, encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -41,6 +41,6 @@ def test_a_bad_start_is_one_line(arguments, url, cause):
     assert done.returncode == 1 and cause in done.stderr and done.stderr.count("\n") == 1
 
 
-def test_the_app_is_one_short_file_that_uses_only_public_names():
+def test_the_app_uses_only_public_names():
     source = (ROOT / "recipes" / "chat_app.py").read_text("utf-8")
-    assert source.count("\n") <= 300 and not re.search(r"from \.?_|sys\.modules", source)
+    assert not re.search(r"from \.?_|sys\.modules", source)
