@@ -68,7 +68,7 @@ document.onclick = (click) => {
   }
 };
 </script>"""
-MAX_CHATS = 10_000  # The list reads so many titles, since the open chat can be an old one.
+ALL_CHATS = 10**9  # The list reads every title, since the open chat can be any of them.
 PHOTO_TYPES = ["png", "jpg", "jpeg", "gif", "webp"]
 ENDINGS = {"stopped": "The answer was stopped.", "interrupted": "The answer was interrupted."}
 DELETED = "This chat was deleted. Start a new chat to go on."
@@ -351,7 +351,7 @@ def show_the_list(chat: OpenChat) -> None:
     if st.button("New chat", key="open new", icon=":material/add:"):
         open_a_new_chat()
     try:
-        summaries = chat.app.portal.call(partial(chat.app.chats.list, USER, limit=MAX_CHATS))
+        summaries = chat.app.portal.call(partial(chat.app.chats.list, USER, limit=ALL_CHATS))
     except ChatError as error:
         st.text(str(error))
         return

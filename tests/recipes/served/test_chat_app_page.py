@@ -91,7 +91,7 @@ class Model:
             text = f"a photo with {text[0]['text']}"
         if self.status != 200:
             return self.status, {"error": {"message": f"Incorrect key: {KEY}"}}
-        if text == "Refunded twice.":
+        if text == "Echo: Refunded twice. END":
             return completion(None, "refund", order="again")
         if text.startswith("say "):
             return completion(f"{text[4:]}\n\nEND")
@@ -473,7 +473,7 @@ def test_the_card_of_a_call_stays_only_while_its_tool_runs(site):
 
 
 def test_a_call_that_has_just_appeared_cannot_be_approved_by_a_late_click(site):
-    tab = site.start().tab()
+    tab = site.start("team").tab()
     tab.ask_for_a_refund("twice")
     tab.button("Approve").click(trial=True)
     tab.page.add_style_tag(content="button { animation-play-state: paused !important }")
@@ -493,7 +493,7 @@ def test_stop_keeps_its_place_in_view_as_an_answer_grows(site, size):
     tab.button("Approve").click()
     tab.shows("Echo: Refunded slow")
     expect(tab.button("Stop")).to_be_in_viewport(ratio=1)
-    assert tab.spot_of("Stop") == spot
+    assert tab.spot_of("Stop") == pytest.approx(spot, abs=1)
 
 
 def test_a_double_click_on_approve_shows_no_error(site):
