@@ -765,4 +765,4 @@ def test_on_a_phone_the_list_closes_when_a_chat_is_chosen(site):
     tab.page.get_by_test_id("stExpandSidebarButton").click()
     tab.button("Topic 0.").click()
     tab.shows("Topic 0.")
-    expect(tab.sidebar).to_have_attribute("aria-expanded", "false")
+    expect(tab.sidebar).to_have_attribute("data-collapsed", "true")
