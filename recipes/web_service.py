@@ -47,7 +47,7 @@ def create_service(
     that names a session's owner. `load(target, data)` gets a state that does not fit the target.
     The app's start raises StateError for a build() that cannot be served.
     """
-    if isinstance(user, params.Depends):  # As people write the other two.
+    if isinstance(user, params.Depends):  # As people write `dependencies` and `approvers`.
         user = user.dependency
     return make_app(WebChats(build, engine, load), dependencies, user, approvers)
 
@@ -76,10 +76,11 @@ async def _main() -> None:
         if engine.url.database == ":memory:":
             raise ValueError("DATABASE_URL must name a file: sessions in memory would be lost")
         chats = WebChats(build, engine)
-        await chats.check()  # uvicorn would report it with a traceback.
+        await chats.check()  # At uvicorn's start, a refusal would come with a traceback.
         config = uvicorn.Config(make_app(chats), args.host, args.port, access_log=False)
         await _Server(config).serve()
-        await asyncio.sleep(0)  # uvicorn passes Ctrl-C on. It must land here, not in the cleanup.
+        # uvicorn passes Ctrl-C on as a cancel, which must arrive here and not in the cleanup.
+        await asyncio.sleep(0)
 
 
 def _arguments() -> argparse.Namespace:
@@ -93,14 +94,16 @@ def _arguments() -> argparse.Namespace:
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own shutdown waits forever for a client that has stopped reading."""
+    """Hangs up at a shutdown. uvicorn would wait forever for a client that has stopped reading."""
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         assert isinstance(self.config.app, FastAPI)
-        stopping, idle_seconds = asyncio.create_task(super().shutdown(sockets)), 0
+        chats = self.config.app.state.chats
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        idle_seconds = 0
         while not stopping.done():
             await asyncio.wait([stopping], timeout=1)
-            idle_seconds = 0 if self.config.app.state.chats.has_running_turns else idle_seconds + 1
+            idle_seconds = 0 if chats.has_running_turns else idle_seconds + 1
             if idle_seconds >= _SECONDS_FOR_READERS:
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()

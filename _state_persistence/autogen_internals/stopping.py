@@ -24,7 +24,7 @@ from .task_watching import Work, watching_new_tasks
 from .teams import containers_of, manager_of
 
 _Result = TypeVar("_Result")
-_RUN: ContextVar["_RunTasks"] = ContextVar("run")  # Each task of a run inherits it.
+_RUN: ContextVar["_RunTasks"] = ContextVar("run")  # Each task of a run inherits the value.
 _AUTOGENS_LOG = logging.getLogger("autogen_core")
 _RUNTIME_MODULE = SingleThreadedAgentRuntime.__module__
 
@@ -34,7 +34,7 @@ async def stoppable(
 ) -> _Result:
     """Run the target through work(token). After a cancel or an error, nothing of it runs on.
 
-    Only a background job that a tool has started is left alone, unless it runs a team.
+    Only a background job that a tool has started is left alone, unless the job runs a team.
     """
     teams = tree.teams
     receivers = []
@@ -76,7 +76,7 @@ async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
 
 
 def never_log_error_of(task: asyncio.Task[Any]) -> None:
-    """Mark the task's error as seen. asyncio logs one that nobody has awaited."""
+    """Mark the task's error as seen. asyncio logs an error that nobody has awaited."""
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
 
@@ -193,16 +193,19 @@ class _RunTasks:
         self._cancel_speakers_and_tools()
 
     async def finish(self, teams: list[BaseGroupChat]) -> None:
-        """Cancel what still starts until all has ended, and make the teams ready for a new run."""
+        """Go on cancelling until the run has ended, and make the teams ready for a new run."""
         try:
             self._cancel_speakers_and_tools()
-            while alive := [each for each in (self.main, *self.cancelled) if not each.done()]:
+            while alive := self._tasks_that_are_ending():
                 await asyncio.wait(alive, timeout=0.01)
                 self._cancel_speakers_and_tools()
             for team in teams:
                 await forget_the_run(team)
         finally:
             _AUTOGENS_LOG.removeFilter(self._is_no_cancel)
+
+    def _tasks_that_are_ending(self) -> list[asyncio.Task[Any]]:
+        return [task for task in (self.main, *self.cancelled) if not task.done()]
 
     def _cancel_speakers_and_tools(self) -> None:
         for task in list(self.speakers):
@@ -229,7 +232,8 @@ class _RunTasks:
         if task not in self.origins:
             return False
         origin = self.origins[task]
-        if origin.is_of_a_runtime or (origin.parent and origin.parent.cancelled()):
+        has_a_cancelled_parent = origin.parent is not None and origin.parent.cancelled()
+        if origin.is_of_a_runtime or has_a_cancelled_parent:
             return True
         return self._is_part_of_the_run(origin.parent)
 

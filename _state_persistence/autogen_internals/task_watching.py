@@ -18,7 +18,7 @@ TaskListener = Callable[[asyncio.Task[Any], Work, str], None]
 
 @contextmanager
 def watching_new_tasks(listener: TaskListener) -> Iterator[None]:
-    """Tell the listener of the running loop's new tasks. Blocks that overlap share the first's."""
+    """Tell the listener of the loop's new tasks. Blocks that overlap share one listener."""
     loop: Any = asyncio.get_running_loop()
     watcher = loop.create_task
     if not isinstance(watcher, _Watcher):

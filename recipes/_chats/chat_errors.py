@@ -36,7 +36,7 @@ class ChatError(StateError):
     """A call on a chat has failed. Its words are for the person in the chat.
 
     `status` and `detail` are what the web service answers. `__notes__` has what a programmer needs,
-    without the known API keys. `__cause__` is the error behind it, and that can hold a key.
+    without the known API keys. `__cause__` is the original error, which can hold an API key.
     """
 
     def __init__(self, status: int, words: str, detail: str | None = None) -> None:
@@ -67,7 +67,7 @@ class UnfitTurnError(ChatError):
 
 
 def as_chat_error(error: BaseException, is_partly_stored: bool = False) -> ChatError:
-    """Return what a client is told of the error, and log what it is not told."""
+    """Return what a client is told of the error, and log the cause."""
     if isinstance(error, ChatError):
         return error
     for kind, texts in _CONFLICTS.items():

@@ -19,21 +19,21 @@ from _state_persistence.errors import LOG
 from _state_persistence.explaining import explain
 from _state_persistence.live_tree import Node
 
-_KEYS: ContextVar[list[str]] = ContextVar("keys")  # Those of the request that is running.
+_KEYS: ContextVar[list[str]] = ContextVar("keys")  # The keys of the request that is running.
 _LOGGERS = (
     "autogen_core",
     "autogen_core.events",
     "autogen_agentchat",
     "autogen_agentchat.events",
     "autogen_ext.tools.mcp._actor",
-    "asyncio",  # It logs the error of a task that nobody awaited.
+    "asyncio",  # asyncio logs the error of a task that nobody awaited.
 )
 _PATH = re.compile(r".*/.*\.[A-Za-z0-9]{1,8}")  # Such as the "key" of a file in a bucket.
 _NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE)
 
 
 def hide_keys(tree: Node) -> None:
-    """From here on in this task, know the target's keys, and drop each log line that holds one."""
+    """Know the target's keys for the rest of this task, and drop each log line with a key."""
     _KEYS.set(_keys_within(tree))
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_holds_no_key)
@@ -59,22 +59,23 @@ def log_failure(what: str, error: BaseException) -> str:
 
 
 def error_without_keys(text: str) -> str:
-    """Hide each known key. A short one may be a dummy, and customer_id is a word, so those stay."""
+    """Hide each known key in an error's text, unless the key could be an ordinary word."""
     for key in _known_keys():
-        if len(key) >= 8 and not re.fullmatch("[a-z_]+", key):
+        could_be_a_word = len(key) < 8 or re.fullmatch("[a-z_]+", key)  # Such as customer_id.
+        if not could_be_a_word:
             text = text.replace(key, "[key]")
     return text
 
 
 def words_without_keys(text: str) -> str:
-    """Hide each known key that cannot be anything else, since this text is no error."""
+    """Hide only the long keys with a digit. In ordinary text, a shorter match may be chance."""
     for key in _long_keys():
         text = text.replace(key, "[key]")
     return text
 
 
 def start_of_a_key(text: str) -> str:
-    """Return the end of the text, if a key begins so. A stream sends a key in several chunks."""
+    """Return the end of the text that may begin a key. A stream sends a key in several chunks."""
     return max((overlap(text, key) for key in _long_keys()), key=len, default="")
 
 
@@ -92,8 +93,10 @@ def calls_without_keys(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _keys_within(tree: Node) -> list[str]:
-    own = [key for node in tree.walk() for key in _keys_of(node.target) if isinstance(key, str)]
-    return _longest_first(own + _environments_keys())
+    keys = _environments_keys()
+    for node in tree.walk():
+        keys += [key for key in _keys_of(node.target) if isinstance(key, str)]
+    return _longest_first(keys)
 
 
 def _known_keys() -> list[str]:
@@ -106,7 +109,7 @@ def _long_keys() -> list[str]:
 
 
 def _longest_first(keys: list[str]) -> list[str]:
-    """Sort the keys, since one can be a part of another."""
+    """Sort the keys, since a key can be a part of a longer key. Leave out dummies such as "x"."""
     return sorted({key for key in keys if len(key) > 3}, key=len, reverse=True)
 
 
@@ -141,7 +144,8 @@ def _values_named_as_keys(settings: dict[str, Any] | None) -> Iterator[str]:
 
 
 def _holds_no_key(record: logging.LogRecord) -> bool:
-    if not (keys := _KEYS.get([])):
+    keys = _KEYS.get([])
+    if not keys:
         return True
     line = logging.Formatter().format(record)
     return not any(key in line for key in keys)

@@ -18,8 +18,10 @@ from .outages import OUTAGES, NoAnswerError, within
 LONG_SECONDS = 20.0
 SHORT_SECONDS = 3.0
 COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
-_READ_ONLY, _NOT_SERIALIZABLE = "25006", "40001"  # PostgreSQL's codes for these errors.
-_OUTAGE_CODES = ("08", "53", "57", _READ_ONLY)  # Also no connection, no resources, a shutdown.
+# PostgreSQL's codes for errors.
+_READ_ONLY = "25006"
+_NOT_SERIALIZABLE = "40001"
+_OUTAGE_CODES = ("08", "53", "57", _READ_ONLY)  # No connection, no resources, a shutdown.
 
 _Result = TypeVar("_Result")
 
@@ -43,7 +45,7 @@ async def transact(
 ) -> _Result:
     """Await work(connection) within one transaction, and return its result.
 
-    The work must begin with a write: SQLite does not wait for others if a read turns into one.
+    The work must begin with a write: SQLite waits for no lock if a read turns into a write.
     """
 
     async def run() -> _Result:
@@ -97,8 +99,9 @@ async def _execute(
                 await connection.commit()  # The engine's own events may have sent a BEGIN.
                 return result
         except sql.exc.DBAPIError as error:
-            if code_of(error) != _NOT_SERIALIZABLE:  # Under a strict default, it lost a race.
+            if code_of(error) != _NOT_SERIALIZABLE:
                 raise
+            # The server's default isolation is strict, and the statement lost a race. Try again.
 
 
 @asynccontextmanager
@@ -114,7 +117,7 @@ async def transaction(engine: AsyncEngine, idle_seconds: float) -> AsyncIterator
 
 @asynccontextmanager
 async def _writing(engine: AsyncEngine) -> AsyncIterator[None]:
-    """Let SQLite's writers in one by one. Its own waiters poll, so some of them would starve."""
+    """Let SQLite's writers in one by one. In SQLite's own wait they poll, and some would starve."""
     if is_postgresql(engine):
         yield
         return
@@ -142,6 +145,7 @@ async def connect(engine: AsyncEngine, level: str | None = None) -> AsyncIterato
         if connection is None:
             refuse_sql_ascii(error)
         is_cut = isinstance(error, OSError) or getattr(error, "connection_invalidated", False)
-        if connection is None or is_cut or code_of(error).startswith(_OUTAGE_CODES):
+        has_an_outages_code = code_of(error).startswith(_OUTAGE_CODES)
+        if connection is None or is_cut or has_an_outages_code:
             raise sql.exc.OperationalError(None, None, getattr(error, "orig", error)) from error
         raise

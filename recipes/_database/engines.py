@@ -17,27 +17,41 @@ _BAD_ADDRESS = (
 def new_engine(url: str, pool_size: int) -> AsyncEngine:
     """Return an engine for the URL, without connecting."""
     scheme, _, rest = url.partition("://")
-    options: dict[str, Any] = {"hide_parameters": True}
     if scheme in ("postgresql", "postgres"):
-        try:
-            address = sql.make_url(f"postgresql+psycopg://{rest}")
-        except ValueError:
-            raise ValueError(_BAD_ADDRESS) from None  # Its own words could quote a password.
-        options["pool_pre_ping"] = True
-        options["connect_args"] = {"prepare_threshold": None}  # For transaction poolers.
-    elif scheme == "sqlite" and len(rest) > 1 and "?" not in rest:
-        # SQLite has to give up before we do, since nothing can cancel its wait for a lock.
-        address = sql.make_url(
-            f"sqlite+aiosqlite://{rest}?timeout={0.9 * connections.LONG_SECONDS}"
-        )
-        # A cached statement would keep the last state that it wrote, in each connection.
-        options["connect_args"] = {"cached_statements": 0}
-        if address.database == ":memory:":  # It lives in one connection, so requests take turns.
-            pool_size = 1
-        else:
-            Path(str(address.database)).touch(mode=0o600)  # The name as SQLAlchemy reads it.
+        return _postgresql_engine(rest, pool_size)
+    names_only_a_file = len(rest) > 1 and "?" not in rest
+    if scheme == "sqlite" and names_only_a_file:
+        return _sqlite_engine(rest, pool_size)
+    raise ValueError("DATABASE_URL must be postgresql://..., postgres://... or sqlite:///FILE")
+
+
+def _postgresql_engine(location: str, pool_size: int) -> AsyncEngine:
+    try:
+        address = sql.make_url(f"postgresql+psycopg://{location}")
+    except ValueError:
+        raise ValueError(_BAD_ADDRESS) from None  # SQLAlchemy's words could quote a password.
+    connect_args = {"prepare_threshold": None}  # For transaction poolers.
+    return _pooled_engine(address, pool_size, connect_args=connect_args, pool_pre_ping=True)
+
+
+def _sqlite_engine(location: str, pool_size: int) -> AsyncEngine:
+    # SQLite has to give up before we do, since nothing can cancel its wait for a lock.
+    timeout = 0.9 * connections.LONG_SECONDS
+    address = sql.make_url(f"sqlite+aiosqlite://{location}?timeout={timeout}")
+    if address.database == ":memory:":  # Such a database lives in a single connection.
+        pool_size = 1
     else:
-        raise ValueError("DATABASE_URL must be postgresql://..., postgres://... or sqlite:///FILE")
-    # With no overflow, the connections stay open. A new one is slow.
-    options |= {"poolclass": sql.AsyncAdaptedQueuePool, "pool_size": pool_size, "max_overflow": 0}
-    return create_async_engine(address, **options)
+        Path(str(address.database)).touch(mode=0o600)  # The name as SQLAlchemy reads it.
+    # A cached statement would keep the last state that it wrote, in each connection.
+    return _pooled_engine(address, pool_size, connect_args={"cached_statements": 0})
+
+
+def _pooled_engine(address: sql.URL, pool_size: int, **options: Any) -> AsyncEngine:
+    return create_async_engine(
+        address,
+        hide_parameters=True,
+        poolclass=sql.AsyncAdaptedQueuePool,
+        pool_size=pool_size,
+        max_overflow=0,  # So all connections stay open. To connect is slow.
+        **options,
+    )

@@ -1,6 +1,6 @@
 """A thread that renews an engine's holds and stored turns, and listens for stops.
 
-It has an event loop and a connection of its own. So it waits neither behind the worker's requests,
+The thread has its own event loop and connection. So it waits neither behind the worker's requests,
 nor for the engine's pool, nor for the default threads, in which host names are looked up.
 """
 
@@ -100,6 +100,7 @@ async def _renew_and_listen(engine: AsyncEngine) -> None:
 
 
 async def _next_holds(engine: AsyncEngine) -> list[RenewedHold]:
+    """Pause, and return the engine's holds. With none, the next block starts a new thread."""
     await asyncio.sleep(min(_LISTEN_SECONDS, RENEW_SECONDS))
     state = state_of(engine)
     with _LOCK:
@@ -110,7 +111,7 @@ async def _next_holds(engine: AsyncEngine) -> list[RenewedHold]:
 
 
 class _RenewalLog:
-    """Knows when the holds were last renewed. It logs once that they fail, or have expired."""
+    """Knows when the holds were last renewed. It logs a failure and an expiry once each."""
 
     def __init__(self) -> None:
         self._start_afresh()
@@ -149,7 +150,7 @@ class _Renewer:
 
     def __init__(self, engine: AsyncEngine) -> None:
         self.engine = engine
-        self.own: AsyncEngine | None = None
+        self.own_engine: AsyncEngine | None = None
 
     async def renew(self, holds: list[RenewedHold]) -> None:
         """Make the holds, and the rows of their turns, last longer."""
@@ -176,12 +177,12 @@ class _Renewer:
 
     async def _execute(self, statement: sql.Executable, holds: list[RenewedHold]) -> Any:
         try:
-            self.own = self.own or create_async_engine(
+            self.own_engine = self.own_engine or create_async_engine(
                 self.engine.url,
                 pool=self.engine.pool.recreate(),  # It connects as the engine does.
                 execution_options=self.engine.get_execution_options(),
             )
-            return await execute(self.own, statement, seconds=HOLD_SECONDS / 2)
+            return await execute(self.own_engine, statement, seconds=HOLD_SECONDS / 2)
         except Exception as error:
             hold = next((each for each in holds if each.is_active or each.on_stop), None)
             if hold is None or is_locked(self.engine, error):
@@ -202,9 +203,9 @@ class _Renewer:
             return await execute(self.engine, statement, seconds=connections.SHORT_SECONDS)
 
     async def close(self) -> None:
-        if self.own:
+        if self.own_engine:
             with suppress(NoAnswerError):
-                await within(connections.SHORT_SECONDS, self.own.dispose())
+                await within(connections.SHORT_SECONDS, self.own_engine.dispose())
 
 
 def _renewal(table: sql.Table, holds: list[RenewedHold]) -> sql.Update:

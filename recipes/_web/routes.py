@@ -111,7 +111,7 @@ async def _nobody() -> None:
 
 def _checked(user: Dependency) -> Dependency:
     async def owner(name: Annotated[Any, Depends(user)]) -> str:
-        if not (isinstance(name, str) and name):  # All such people would share one account.
+        if not (isinstance(name, str) and name):  # All people without a name would share chats.
             LOG.error("The user dependency must return a name as a string that is not empty.")
             raise ChatError(500, OUR_FAULT, "The login gave no user's name.")
         return name

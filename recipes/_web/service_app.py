@@ -66,7 +66,7 @@ def make_app(
 
 
 def _guard_the_docs(app: FastAPI) -> None:
-    """Put the app's dependencies on the docs. FastAPI adds them as routes that have none."""
+    """Put the app's dependencies on the docs. FastAPI adds its docs with no guard."""
     for route in list(app.router.routes):
         assert isinstance(route, Route)
         app.router.routes.remove(route)
