@@ -231,7 +231,9 @@ async def test_a_stop_on_another_worker_ends_the_turn(desk, make, tool, engines)
         chat = await new(one)
         turn = await within_the_tool(desk, say(one, chat, f"{tool}:slow", **key("k")))
         assert (await two.post(f"{chat}/stop")).status_code == 204
-        assert list((await two.get(chat)).json()) == ["messages", "turns"]
+        assert list((await two.get(chat)).json()) == ["messages", "turns"] + ["calls"] * (
+            tool == "mail"
+        )
         assert (await turn).status_code == 409 and "stopped" in (await turn).text
 
         assert (await say(two, chat)).json() == {"reply": "Hello."}
