@@ -2,7 +2,9 @@
 
 python tests/benchmark/compare.py OTHER_CHECKOUT
 
-Each checkout has a process of its own, and the two take turns.
+Each checkout has a process of its own, with a model that answers at once. The two take turns in a
+shuffled order, and each time is the median of 21 rounds. For the rows with PostgreSQL, set
+TEST_DATABASE_URL to a server on which this may create databases.
 """
 
 import asyncio
