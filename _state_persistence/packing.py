@@ -17,6 +17,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+from .errors import as_state_errors
 from .images import BASE64_STARTS, mime_type_of
 
 _MIN_CHARACTERS = 1024
@@ -100,12 +101,19 @@ def photos_of(data: bytes | None) -> Photos:
     return data.photos if isinstance(data, PackedJson) else {}
 
 
-def photo_hashes_in(stored: bytes) -> list[str]:
+def photo_hashes_in(stored: bytes | None) -> list[str]:
     """Return the SHA-256 of each photo to which these bytes from a database refer."""
-    if not stored.startswith(_START):
+    if not (stored and stored.startswith(_START)):
         return []
-    places, _body = _split(stored)
-    return list(places)
+    with as_state_errors("the stored list of photos is damaged"):
+        places, _body = _split(stored)
+        return list(places)
+
+
+def with_photos(stored: bytes, photos: Photos) -> bytes:
+    """Return these bytes from a database together with those of the photos that they need."""
+    hashes = photo_hashes_in(stored)
+    return PackedJson(stored, {each: photos[each] for each in hashes}) if hashes else stored
 
 
 def size_with_photos(data: bytes) -> int:

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from _state_persistence.block import Load, open_block
 from _state_persistence.errors import as_state_errors
 from _state_persistence.live_tree import AnyTarget, Build, build_tree
-from _state_persistence.saved_tree import check_is_autogens, parse
+from _state_persistence.saved_tree import check_is_autogens, parse, unpacked
 from _state_persistence.validation import check_can_be_copied
 from state_persistence import StateError
 
@@ -89,7 +89,7 @@ async def open_database(url: str, *, pool_size: int = POOL_SIZE) -> AsyncEngine:
 async def db_read(engine: AsyncEngine, id: str, *, user: str | None = None) -> bytes | None:
     """Return the chat's snapshot, or None if it has none. It does not wait for a turn."""
     row = await read_row(Chat(engine, id, user), with_state=True)
-    return (row.state or None) if row else None
+    return unpacked(row.state) if row and row.state else None
 
 
 async def db_write(engine: AsyncEngine, id: str, data: bytes, *, user: str | None = None) -> None:

@@ -92,7 +92,9 @@ async def run_guarded(
         run.tool_hashes = await checked_tools(tree)
         if tree.is_team:
             await _check_unmoved(tree)
-        run.last_saved = await snapshot(tree.target) if unfinished_agents(tree) else None
+        if unfinished_agents(tree):
+            block = block_of(tree)
+            run.last_saved = await (block.snapshot() if block else snapshot(tree.target))
         try:
             async with _pausable(tree, run.batches):
                 result = await stoppable(tree, work)

@@ -20,7 +20,7 @@ from _state_persistence.errors import StateError
 from _state_persistence.live_tree import Node
 from _state_persistence.repair import reject_lone_surrogates, without_surrogates
 from _state_persistence.replies import check_reply
-from _state_persistence.saved_tree import Json
+from _state_persistence.saved_tree import Json, packed
 from _state_persistence.snapshot import snapshot
 from _state_persistence.validation import check_can_go_back
 
@@ -131,7 +131,7 @@ class ServedRun:
     async def _abandon(self) -> None:
         """End the unfinished turn of an earlier request, in a save of its own."""
         await unfinished_turn.abandon_turn(self.tree)
-        state = await snapshot(self.tree.target)
+        state = packed(await snapshot(self.tree.target))
         await uninterrupted(self._save(state, is_last=False, abandons=True))
 
     # ---- The run ----

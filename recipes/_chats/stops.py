@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from _state_persistence.autogen_internals.stopping import uninterrupted
-from _state_persistence.saved_tree import Json
+from _state_persistence.saved_tree import Json, packed
 
 from .._approvals.ended_calls import calls_ended_between
 from .._approvals.unfinished_turn import abandon_in_the_snapshot, abandon_turn
@@ -118,7 +118,7 @@ async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:
     with suppress(UnfitTurnError, asyncio.TimeoutError):
         await asyncio.wait_for(abandon(), _BUILD_SECONDS)
     if writer.is_unfinished:
-        await write(abandon_in_the_snapshot(row.state))
+        await write(packed(abandon_in_the_snapshot(row.state)))
 
 
 def ended_calls(writer: Writer, unfinished_state: bytes | None) -> list[Json]:

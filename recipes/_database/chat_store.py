@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from _state_persistence.block import Store
+from _state_persistence.packing import Packer
 
 from .chat import Chat
 
@@ -19,6 +20,7 @@ class ChatStore(Store):
     def __post_init__(self) -> None:
         self.conversation = self.chat.conversation
         self.is_read_only = self.on_write is None
+        self.packer = Packer(earlier=self.state)
 
     def read(self) -> bytes | None:
         return self.state

@@ -2,11 +2,15 @@
 
 import asyncio
 import sys
+from typing import Any
 
 import sqlalchemy as sql
 
+from _state_persistence.packing import photo_hashes_in, with_photos
+
 from .chat import Chat
 from .connections import execute
+from .photos import MissingPhotoError, read_photos
 from .tables import RECORDS
 
 if sys.version_info >= (3, 14):
@@ -19,9 +23,7 @@ _MAX_WINDOW_BITS = 30  # Enough for two states of the largest size.
 
 async def state_before(chat: Chat, revision: int, state: bytes) -> bytes | None:
     """Go back from the chat's present state to the state before this save, if that is kept."""
-    query = sql.select(RECORDS.c.earlier_state).order_by(RECORDS.c.revision.desc())
-    query = query.where(chat.owns(RECORDS), RECORDS.c.revision >= revision)
-    differences = (await execute(chat.engine, query)).scalars().all()
+    differences = await _differences_since(chat, revision)
     if not differences or None in differences:
         return None
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_BITS}
@@ -31,7 +33,18 @@ async def state_before(chat: Chat, revision: int, state: bytes) -> bytes | None:
             await asyncio.sleep(0)  # Other chats go on between the steps.
     except zstd.ZstdError:  # The state was changed by hand.
         return None
-    return state
+    try:
+        return with_photos(state, await read_photos(chat, set(photo_hashes_in(state))))
+    except MissingPhotoError:
+        if await _differences_since(chat, revision):
+            raise
+        return None  # The chat was deleted meanwhile.
+
+
+async def _differences_since(chat: Chat, revision: int) -> list[Any]:
+    query = sql.select(RECORDS.c.earlier_state).order_by(RECORDS.c.revision.desc())
+    query = query.where(chat.owns(RECORDS), RECORDS.c.revision >= revision)
+    return list((await execute(chat.engine, query)).scalars())
 
 
 def difference(earlier: bytes, newer: bytes) -> bytes:

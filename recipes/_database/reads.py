@@ -1,21 +1,23 @@
-"""Read a chat's row, alone or with its requests. Each read is one query, so it shows one moment."""
+"""Read a chat's row, alone or with its requests. Each read shows one moment."""
 
-import json
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import sqlalchemy as sql
 
+from _state_persistence.saved_tree import from_json
+
 from .chat import Chat as Chat
 from .chat import hash_of as hash_of
-from .connections import execute
 from .dialects import NOW
 from .migrations import prepare_tables
+from .photos import IS_OF_A_REQUEST, Columns, select_with_photos
 from .request_state import ChatRow as ChatRow
 from .request_state import ListedRequest, ReplyRow, StoredRequest, TurnRow
 from .stored_text import unescaped
-from .tables import HOLDS, IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS
+from .tables import HOLDS, IS_LIVE, PHOTOS, RECORDS, REPLIES, SESSIONS, TURNS
+
+_PACKED_COLUMNS = ["state", "request"]
 
 
 async def read_row(chat: Chat, *, with_state: bool = False) -> ChatRow | None:
@@ -48,15 +50,13 @@ async def read_turns(
     return row, [ListedRequest(row, _reply_row(found), _turn_row(found)) for found in with_a_turn]
 
 
-async def _select(
-    chat: Chat, query: sql.Executable, request_id: str = ""
-) -> Sequence[sql.RowMapping]:
+async def _select(chat: Chat, query: sql.Executable, request_id: str = "") -> list[Columns]:
     await prepare_tables(chat.engine)
-    result = await execute(chat.engine, query, {"id_hash": chat.id_hash, "request_id": request_id})
-    return list(result.mappings())
+    values = {"id_hash": chat.id_hash, "request_id": request_id}
+    return await select_with_photos(chat, query, _PACKED_COLUMNS, values)
 
 
-def _chat_row(found: sql.RowMapping) -> ChatRow:
+def _chat_row(found: Columns) -> ChatRow:
     return ChatRow(
         revision=found["revision"],
         title=found["title"] and unescaped(found["title"]),
@@ -67,11 +67,12 @@ def _chat_row(found: sql.RowMapping) -> ChatRow:
         holder=found["holder"],
         is_held=bool(found["is_held"]),
         turn_count=found["turn_count"],
+        has_request_photos=bool(found["has_request_photos"]),
         state=found.get("state", b""),
     )
 
 
-def _reply_row(found: sql.RowMapping) -> ReplyRow | None:
+def _reply_row(found: Columns) -> ReplyRow | None:
     if found["reply_status"] is None:
         return None
     return ReplyRow(
@@ -82,7 +83,7 @@ def _reply_row(found: sql.RowMapping) -> ReplyRow | None:
     )
 
 
-def _turn_row(found: sql.RowMapping) -> TurnRow:
+def _turn_row(found: Columns) -> TurnRow:
     return TurnRow(
         id=found["turn_id"],
         holder=found["turn_holder"],
@@ -97,7 +98,7 @@ def _turn_row(found: sql.RowMapping) -> TurnRow:
 
 
 def _parsed(column: bytes | None) -> Any:
-    return json.loads(column) if column else None
+    return from_json(column) if column else None
 
 
 @cache  # To build the query takes longer than to run it.
@@ -119,6 +120,7 @@ def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
         .outerjoin(REPLIES, (reply.id_hash == session.id_hash) & (reply.key_hash == request_id))
     )
     turn_count = sql.select(sql.func.count()).where(TURNS.alias().c.id_hash == session.id_hash)
+    has_request_photos = sql.exists().where(PHOTOS.c.id_hash == session.id_hash, IS_OF_A_REQUEST)
     query = sql.select(
         *session["revision", "title", "pending", "saved_by"],
         record.revision.is_not(None).label("is_recorded"),
@@ -126,6 +128,7 @@ def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
         HOLDS.c.holder,
         (HOLDS.c.expires > NOW).label("is_held"),
         turn_count.scalar_subquery().label("turn_count"),
+        has_request_photos.label("has_request_photos"),
         reply.status.label("reply_status"),
         *reply["content_hash", "reply", "is_cut_off"],
         *(turn[name].label(f"turn_{name}") for name in ("id", "holder", "status")),

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
+from _state_persistence.packing import PackedJson
 from _state_persistence.saved_tree import Json
 
 from .chat import Chat
-from .connections import execute
+from .photos import Columns, select_with_photos
 from .tables import RECORDS
 
 BEGINS_A_TURN = "begins_a_turn"  # A field of a message. One that was read from a state lacks it.
@@ -27,19 +28,29 @@ async def read_record(chat: Chat, revision: int, start: int = 0) -> list[Save] |
 
     Saves that hold only some of the first `start` messages may come without those.
     """
-    rows = (await execute(chat.engine, _record_query(chat, revision, start))).all()
-    if not rows or rows[-1].revision != revision:
+    rows = await select_with_photos(chat, _record_query(chat, revision, start), ["messages"])
+    if not rows or rows[-1]["revision"] != revision:
         return None
-    texts = (b"[%s,%s]" % (row.messages or b"[]", row.calls or b"[]") for row in rows)
-    parsed = json.loads(b"[%s]" % b",".join(texts))  # One call is faster than one for each row.
     return [
-        Save(row.revision, messages, calls, row.message_count, row.tool_has_begun)
-        for row, (messages, calls) in zip(rows, parsed, strict=True)
+        Save(row["revision"], messages, calls, row["message_count"], row["tool_has_begun"])
+        for row, messages, calls in zip(
+            rows, _parsed(rows, "messages"), _parsed(rows, "calls"), strict=True
+        )
     ]
 
 
 def messages_in(saves: list[Save]) -> list[Json]:
     return [message for save in saves for message in save.messages]
+
+
+def _parsed(rows: list[Columns], column: str) -> list[list[Json]]:
+    """Return the column's JSON list for each row."""
+    texts = [row[column] or b"[]" for row in rows]
+    lists = json.loads(b"[%s]" % b",".join(texts))  # One call is faster than one for each row.
+    return [
+        text.unpack() if isinstance(text, PackedJson) else parsed
+        for text, parsed in zip(texts, lists, strict=True)
+    ]
 
 
 def _record_query(chat: Chat, revision: int, start: int) -> sql.Executable:

@@ -69,6 +69,7 @@ class ChatRow:
     holder: str | None
     is_held: bool  # Whether there is a hold that has not expired.
     turn_count: int  # Of the chat's rows in agent_turns.
+    has_request_photos: bool  # Whether agent_photos has a row for some request.
     state: bytes = b""  # Empty unless it was asked for, and before a chat's first turn has begun.
 
     @property

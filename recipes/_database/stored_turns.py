@@ -4,14 +4,17 @@ from contextlib import suppress
 from functools import cache
 
 import sqlalchemy as sql
+from sqlalchemy.ext.asyncio import AsyncConnection
 
+from _state_persistence.packing import Packer, photos_of
 from _state_persistence.saved_tree import Json, to_json
 
 from . import hold_renewal
 from .chat import Chat
-from .connections import execute, write_if_possible
+from .connections import COUNTED, execute, transact, write_if_possible
 from .dialects import NOW, insert
 from .outages import OUTAGES
+from .photos import deleting_photos_of_removed_turns, set_request_photos
 from .polling import poll_while
 from .tables import IS_LIVE, SESSIONS, TURNS
 from .titles import updating_the_title
@@ -35,15 +38,27 @@ class StoredTurn:
         A retry only takes a row over. If the row is gone, the turn was answered or removed.
         """
         engine = self.chat.engine
+        packed = Packer().pack(
+            request, to_json
+        )  # Or each write of the words would copy the photos.
+        beginning = _beginning(engine.name, is_a_retry)
         values = {
             "chat": self.chat.id_hash,
             "request_id": self.id,
             "new_holder": self.holder,
             "seconds": hold_renewal.HOLD_SECONDS,
-            "json": to_json(request),
+            "json": packed,
         }
-        result = await execute(engine, _beginning(engine.name, is_a_retry), values)
-        return bool(result.rowcount)
+        if not photos_of(packed):
+            return bool((await execute(engine, beginning, values)).rowcount)
+
+        async def work(connection: AsyncConnection) -> bool:
+            result = await connection.execute(beginning, values, execution_options=COUNTED)
+            if result.rowcount:
+                await set_request_photos(connection, self.chat, self.id, photos_of(packed))
+            return bool(result.rowcount)
+
+        return await transact(engine, work, hold_renewal.HOLD_SECONDS)
 
     async def wait_for_earlier_ones(self) -> None:
         """Wait until no request that came before this one is live, on any worker."""
@@ -77,11 +92,13 @@ class StoredTurn:
 
     async def remove(self) -> None:
         await write_if_possible(self.chat.engine, TURNS.delete().where(self.is_mine))
+        await _delete_photos_of_removed_turns(self.chat)
 
     async def dismiss(self) -> bool:
         """Remove the row, unless it is live, and return whether it was removed."""
         async with updating_the_title(self.chat):
             result = await execute(self.chat.engine, TURNS.delete().where(self.is_mine, ~IS_LIVE))
+        await _delete_photos_of_removed_turns(self.chat)
         return bool(result.rowcount)
 
 
@@ -93,6 +110,12 @@ async def remove_old_turns(chat: Chat) -> None:
     with suppress(*OUTAGES):
         async with updating_the_title(chat):
             await write_if_possible(chat.engine, TURNS.delete().where(has_ended, is_old))
+    await _delete_photos_of_removed_turns(chat)
+
+
+async def _delete_photos_of_removed_turns(chat: Chat) -> None:
+    """Delete the photos of requests whose rows are gone. If this fails, the next save does it."""
+    await write_if_possible(chat.engine, deleting_photos_of_removed_turns(chat))
 
 
 @cache  # To build the statement takes longer than to run it.

@@ -1,7 +1,7 @@
 """Save and replace a chat. Each is one transaction over all of the chat's tables."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from _state_persistence.errors import StateError
-from _state_persistence.saved_tree import Json, to_json
+from _state_persistence.packing import Packer, photos_of
+from _state_persistence.saved_tree import Json, packed, to_json
 
-from . import hold_renewal
+from . import hold_renewal, photos
 from .chat import Chat
 from .connections import COUNTED, execute, transact
 from .dialects import NOW, code_of, insert, upsert
@@ -73,6 +74,7 @@ class Writer:
         self.message_count = row.message_count if row and row.is_recorded else 0
         self.is_unfinished = row is not None and row.pending is not None
         self._has_other_turns = row is not None and row.turn_count > (1 if turn else 0)
+        self._has_request_photos = row is not None and row.has_request_photos
         self._title = row.title if row else None
         self._edit: Edit | None = None  # Until the next save.
 
@@ -90,7 +92,7 @@ class Writer:
 
         The last save lets go of the hold. A save that is not served drops the earlier states.
         """
-        has_only_looked = not is_served and self.is_recorded and state == self.state
+        has_only_looked = not is_served and details.messages == [] and self._is_stored(state)
         if has_only_looked:
             await _commit(self.hold, [self._write({"used": NOW})], [], lets_go=is_last)
             return
@@ -100,18 +102,36 @@ class Writer:
         if details.pending is not None:
             values |= {"saved_by": self.hold.holder, "pending": to_json(details.pending)}
         required = [self._write(values), *self._own_turn(details)]
+        messages = Packer(earlier=state).pack(details.messages or [], to_json)
         beside = [
             *self._remove_what_the_edit_replaces(),
-            *self._record(revision, state, details, count, is_served),
+            *self._record(revision, state, messages, details, count, is_served),
             *self._replies(revision, details),
         ]
-        await _commit(self.hold, required, beside, lets_go=is_last)
+        if self._has_request_photos or self._edit:
+            beside.append(photos.deleting_photos_of_removed_turns(self.chat))
+        keeps_earlier_states = is_served and details.messages is not None
+        may_have_photos = self.is_recorded or bool(photos_of(self.state))
+
+        async def write_photos(connection: AsyncConnection) -> None:
+            in_the_save = {**photos_of(state), **photos_of(messages)}
+            await photos.add_photos(connection, self.chat, in_the_save, revision)
+            if may_have_photos and not keeps_earlier_states:
+                await photos.delete_unused_photos(connection, self.chat, photos_of(state))
+
+        await _commit(self.hold, required, beside, write_photos, lets_go=is_last)
         self.revision = revision
         self.state = state
         self.is_unfinished = details.pending is not None
         self.is_recorded = count is not None
         self.message_count = count
         self._edit = None
+
+    def _is_stored(self, state: bytes) -> bool:
+        """Return whether the row has this state, though perhaps as an earlier release wrote it."""
+        if self.state is None:
+            return False
+        return state == self.state or packed(state) == packed(self.state)
 
     async def _count_with(self, news: list[Json] | None) -> int | None:
         """Return the number of the chat's messages with the new ones, or None with no record."""
@@ -144,6 +164,7 @@ class Writer:
         owns = self.chat.owns
         revision = self._edit.revision
         yield RECORDS.delete().where(owns(RECORDS), RECORDS.c.revision >= revision)
+        yield photos.deleting_photos_since(self.chat, revision)
         later_replies = REPLIES.update().where(owns(REPLIES), REPLIES.c.revision >= revision)
         yield later_replies.values(status="replaced", reply=b"")
         stands_later = _STANDS_LAST | (TURNS.c.position > len(self._edit.earlier))
@@ -172,7 +193,13 @@ class Writer:
             yield progress.where(self.turn.may_write)
 
     def _record(
-        self, revision: int, state: bytes, details: SaveDetails, count: int | None, is_served: bool
+        self,
+        revision: int,
+        state: bytes,
+        packed_messages: bytes,
+        details: SaveDetails,
+        count: int | None,
+        is_served: bool,
     ) -> Iterator[sql.Executable]:
         """Add the save to the record, and keep the turns that have ended before its messages."""
         is_the_chats = self.chat.owns(RECORDS)
@@ -185,7 +212,7 @@ class Writer:
             is_kept = RECORDS.c.earlier_state.is_not(None)
             yield RECORDS.update().where(is_the_chats, is_kept).values(earlier_state=None)
         calls = [{"position": count, **call} for call in details.calls]
-        yield _add_to_record(self.chat, revision, state, messages, count).values(
+        yield _add_to_record(self.chat, revision, state, packed_messages, count).values(
             calls=to_json(calls) if calls else None,
             tool_has_begun=details.tool_has_begun,
             earlier_state=difference(self.state, state) if self.state and is_served else None,
@@ -232,7 +259,8 @@ async def create(
 
     async def work(connection: AsyncConnection) -> None:
         if (await connection.execute(add, execution_options=COUNTED)).rowcount:
-            await connection.execute(_add_to_record(chat, revision, state, [], 0))
+            await connection.execute(_add_to_record(chat, revision, state, b"[]", 0))
+            await photos.add_photos(connection, chat, photos_of(state), revision)
 
     await prepare_tables(chat.engine)
     await transact(chat.engine, work, hold_renewal.HOLD_SECONDS)
@@ -241,18 +269,32 @@ async def create(
 async def replace(hold: Hold, state: bytes) -> None:
     """Make or replace the chat, and forget all that described its earlier state."""
     chat = hold.chat
-    values = _session(chat, _first_revision(), state)
+    revision = _first_revision()
+    packed_state = packed(state)
+    # A state with no photo keeps its very bytes.
+    values = _session(chat, revision, packed_state if photos_of(packed_state) else state)
     write = upsert(chat.engine, SESSIONS, chat.id_hash, title=None, **values)
     forget: list[sql.Executable] = [
         REPLIES.delete().where(chat.owns(REPLIES)),
         RECORDS.delete().where(chat.owns(RECORDS)),
         TURNS.delete().where(chat.owns(TURNS), ~IS_LIVE),
+        photos.deleting_saved_photos(chat),
+        photos.deleting_photos_of_removed_turns(chat),
     ]
-    await _commit(hold, [write], forget, lets_go=True)
+
+    async def write_photos(connection: AsyncConnection) -> None:
+        await photos.add_photos(connection, chat, photos_of(packed_state), revision)
+
+    await _commit(hold, [write], forget, write_photos, lets_go=True)
 
 
 async def _commit(
-    hold: Hold, required: list[sql.Executable], beside: list[sql.Executable], *, lets_go: bool
+    hold: Hold,
+    required: list[sql.Executable],
+    beside: list[sql.Executable],
+    write_photos: Callable[[AsyncConnection], Awaitable[None]] | None = None,
+    *,
+    lets_go: bool,
 ) -> None:
     """Run the statements in one transaction. Each required statement has to find its row."""
 
@@ -270,6 +312,8 @@ async def _commit(
             hold.renewed.on_stop = None
         for statement in beside:
             await connection.execute(statement)
+        if write_photos:
+            await write_photos(connection)
 
     try:
         await transact(hold.chat.engine, work, hold_renewal.HOLD_SECONDS)
@@ -288,9 +332,9 @@ def _session(chat: Chat, revision: int, state: bytes) -> dict[str, Any]:
 
 
 def _add_to_record(
-    chat: Chat, revision: int, state: bytes, messages: list[Json], count: int | None
+    chat: Chat, revision: int, state: bytes, messages: bytes, count: int | None
 ) -> sql.Insert:
-    row = {"revision": revision, "state_size": len(state), "messages": to_json(messages)}
+    row = {"revision": revision, "state_size": len(state), "messages": messages}
     return RECORDS.insert().values(id_hash=chat.id_hash, message_count=count, **row)
 
 
