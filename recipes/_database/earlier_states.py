@@ -11,7 +11,7 @@ from _state_persistence.packing import photo_hashes_in, with_photos
 from .chat import Chat
 from .connections import execute
 from .photos import MissingPhotoError, read_photos
-from .tables import RECORDS
+from .tables import SAVES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,8 +42,8 @@ async def state_before(chat: Chat, revision: int, state: bytes) -> bytes | None:
 
 
 async def _differences_since(chat: Chat, revision: int) -> list[Any]:
-    query = sql.select(RECORDS.c.earlier_state).order_by(RECORDS.c.revision.desc())
-    query = query.where(chat.owns(RECORDS), RECORDS.c.revision >= revision)
+    query = sql.select(SAVES.c.earlier_state).order_by(SAVES.c.revision.desc())
+    query = query.where(chat.owns(SAVES), SAVES.c.revision >= revision)
     return list((await execute(chat.engine, query)).scalars())
 
 

@@ -16,7 +16,7 @@ from .dialects import NOW, is_postgresql
 from .engine_state import state_of
 from .engines import new_engine
 from .outages import is_locked
-from .tables import HOLDS, PHOTOS, RECORDS, REPLIES, SESSIONS, TABLES, TURNS, stored_columns
+from .tables import HOLDS, PHOTOS, REPLIES, SAVES, SESSIONS, TABLES, TURNS, stored_columns
 
 POOL_SIZE = 15
 _IDLE_SECONDS = 60
@@ -172,7 +172,7 @@ _MARKERS = {b"\xff": "open", b"\xfe": "closed"}  # These bytes stood in place of
 def _merge_the_seven_tables(connection: sql.Connection) -> None:
     """Give four of the tables their new columns, and fill those from the other three."""
     reshape = _alter if is_postgresql(connection) else _copy
-    for table in (SESSIONS, HOLDS, REPLIES, RECORDS):
+    for table in (SESSIONS, HOLDS, REPLIES, SAVES):
         if stored_columns(connection, table.name):
             reshape(connection, table)
         else:
@@ -190,7 +190,7 @@ def _merge_the_seven_tables(connection: sql.Connection) -> None:
     for marker, status in _MARKERS.items():
         is_marked = REPLIES.c.reply == marker
         connection.execute(REPLIES.update().where(is_marked).values(status=status, reply=b""))
-    for table in (REPLIES, RECORDS):  # A delete removed a chat only from the tables that it knew.
+    for table in (REPLIES, SAVES):  # A delete removed a chat only from the tables that it knew.
         connection.execute(table.delete().where(tables.is_orphan(table)))
     for index in SESSIONS.indexes:
         index.create(connection)
@@ -263,9 +263,9 @@ def _value(
 
 
 def _add_counts_and_calls(connection: sql.Connection) -> None:
-    stored = stored_columns(connection, RECORDS.name)  # Migration 1 adds them too.
-    for change in _additions(connection, RECORDS, stored):
-        _alter_table(connection, RECORDS, change)
+    stored = stored_columns(connection, SAVES.name)  # Migration 1 adds them too.
+    for change in _additions(connection, SAVES, stored):
+        _alter_table(connection, SAVES, change)
 
 
 # ---- Migration 3: from the tables of version 3.0. A chat's photos move at its next save. ----

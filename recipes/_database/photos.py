@@ -12,7 +12,7 @@ from _state_persistence.packing import Photos, photo_hashes_in, with_photos
 
 from .chat import Chat
 from .connections import execute
-from .tables import PHOTOS, RECORDS, TURNS
+from .tables import PHOTOS, SAVES, TURNS
 
 _NO_TURN = ""  # The turn_id of a photo that the chat's saves have.
 _BATCH = 10  # Between two batches, other chats go on and the driver's copies are freed.
@@ -99,7 +99,7 @@ async def delete_unused_photos(connection: AsyncConnection, chat: Chat, of_state
     """Delete the photos that neither the state nor a message has, once no earlier state is kept."""
     unused = await _saved_hashes(connection, chat) - of_state.keys()
     if unused:
-        query = sql.select(RECORDS.c.messages).where(chat.owns(RECORDS))
+        query = sql.select(SAVES.c.messages).where(chat.owns(SAVES))
         for messages in await connection.scalars(query):
             unused.difference_update(photo_hashes_in(messages))
     for batch in _batches(unused):

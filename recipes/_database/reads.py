@@ -7,15 +7,13 @@ import sqlalchemy as sql
 
 from _state_persistence.saved_tree import from_json
 
-from .chat import Chat as Chat
-from .chat import hash_of as hash_of
+from .chat import Chat
 from .dialects import NOW
 from .migrations import prepare_tables
 from .photos import IS_OF_A_REQUEST, Columns, select_with_photos
-from .request_state import ChatRow as ChatRow
-from .request_state import ListedRequest, ReplyRow, StoredRequest, TurnRow
+from .request_state import ChatRow, ListedRequest, ReplyRow, StoredRequest, TurnRow
 from .stored_text import unescaped
-from .tables import HOLDS, IS_LIVE, PHOTOS, RECORDS, REPLIES, SESSIONS, TURNS
+from .tables import HOLDS, IS_LIVE, PHOTOS, REPLIES, SAVES, SESSIONS, TURNS
 
 _PACKED_COLUMNS = ["state", "request"]
 
@@ -104,7 +102,7 @@ def _parsed(column: bytes | None) -> Any:
 @cache  # To build the query takes longer than to run it.
 def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
     session = SESSIONS.c
-    record = RECORDS.c
+    record = SAVES.c
     reply = REPLIES.c
     turn = TURNS.c
     request_id: Any = turn.id if with_each_turn else sql.bindparam("request_id")
@@ -115,7 +113,7 @@ def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
     )
     tables = (
         SESSIONS.outerjoin(HOLDS, HOLDS.c.id_hash == session.id_hash)
-        .outerjoin(RECORDS, covers_the_state)
+        .outerjoin(SAVES, covers_the_state)
         .outerjoin(TURNS, (turn.id_hash == session.id_hash) & (turn.id == request_id))
         .outerjoin(REPLIES, (reply.id_hash == session.id_hash) & (reply.key_hash == request_id))
     )

@@ -10,7 +10,7 @@ from _state_persistence.saved_tree import Json
 
 from .chat import Chat
 from .photos import Columns, select_with_photos
-from .tables import RECORDS
+from .tables import SAVES
 
 BEGINS_A_TURN = "begins_a_turn"  # A field of a message. One that was read from a state lacks it.
 
@@ -54,8 +54,8 @@ def _parsed(rows: list[Columns], column: str) -> list[list[Json]]:
 
 
 def _record_query(chat: Chat, revision: int, start: int) -> sql.Executable:
-    record = RECORDS.c
-    earlier = RECORDS.alias().c
+    record = SAVES.c
+    earlier = SAVES.alias().c
     last_skipped = sql.select(sql.func.coalesce(sql.func.max(earlier.revision), -1)).where(
         earlier.id_hash == chat.id_hash,
         earlier.message_count <= start,
@@ -65,4 +65,4 @@ def _record_query(chat: Chat, revision: int, start: int) -> sql.Executable:
     query = sql.select(
         messages.label("messages"), *record["revision", "calls", "message_count", "tool_has_begun"]
     )
-    return query.where(chat.owns(RECORDS), record.revision <= revision).order_by(record.revision)
+    return query.where(chat.owns(SAVES), record.revision <= revision).order_by(record.revision)

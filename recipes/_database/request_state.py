@@ -6,7 +6,7 @@ from typing import Literal
 
 from _state_persistence.saved_tree import Json
 
-from .tables import KeyStatus
+from .tables import ReplyStatus
 
 
 class RequestState(Enum):
@@ -82,7 +82,7 @@ class ChatRow:
 class ReplyRow:
     """A request's row in agent_replies. Its first save puts it under its idempotency key."""
 
-    status: KeyStatus
+    status: ReplyStatus
     content_hash: str
     text: str
     is_cut_off: bool

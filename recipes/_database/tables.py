@@ -9,7 +9,7 @@ from .dialects import NOW
 TABLES = sql.MetaData()
 # An open key's turn is stored as unfinished, and may go on. A closed key's turn was stopped or
 # abandoned, so a retry could run a tool twice. A replaced key's turn is gone after an edit.
-KeyStatus = Literal["answered", "open", "closed", "replaced"]
+ReplyStatus = Literal["answered", "open", "closed", "replaced"]
 
 
 def _table(name: str, *columns: Any) -> sql.Table:
@@ -55,7 +55,7 @@ REPLIES = _table(  # One row for each request that has a key, or that saved befo
     sql.Column("is_cut_off", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.Column("reply", sql.LargeBinary, nullable=False),  # PostgreSQL's text cannot hold a NUL.
 )
-RECORDS = _table(  # One row for each save of a served chat. Another SDK has agent_messages.
+SAVES = _table(  # One row for each save of a served chat. Another SDK has agent_messages.
     "agent_public_messages",
     sql.Column("revision", sql.BigInteger, primary_key=True),
     sql.Column("state_size", sql.Integer, nullable=False),  # It shows most edits by hand.
@@ -89,7 +89,7 @@ PHOTOS = _table(  # One row for each photo that a chat's saves have, or that a r
     sql.Column("file", sql.LargeBinary, nullable=False),
 )
 IS_LIVE = (TURNS.c.status == "live") & (TURNS.c.expires > NOW)  # It waits or runs.
-BESIDE_A_SESSION = (REPLIES, RECORDS, TURNS, PHOTOS)
+BESIDE_A_SESSION = (REPLIES, SAVES, TURNS, PHOTOS)
 
 MIGRATIONS = sql.Table(  # One row for each version that the tables have been brought to.
     "agent_migrations",

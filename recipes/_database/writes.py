@@ -23,7 +23,7 @@ from .record import BEGINS_A_TURN, messages_in, read_record
 from .request_state import ChatRow
 from .stored_text import escaped
 from .stored_turns import StoredTurn
-from .tables import IS_LIVE, RECORDS, REPLIES, SESSIONS, TURNS
+from .tables import IS_LIVE, REPLIES, SAVES, SESSIONS, TURNS
 from .titles import title_in_place_of, title_of_messages
 
 _FROZE_IN_A_TRANSACTION = "25P03"  # PostgreSQL's code.
@@ -163,7 +163,7 @@ class Writer:
             return
         owns = self.chat.owns
         revision = self._edit.revision
-        yield RECORDS.delete().where(owns(RECORDS), RECORDS.c.revision >= revision)
+        yield SAVES.delete().where(owns(SAVES), SAVES.c.revision >= revision)
         yield photos.deleting_photos_since(self.chat, revision)
         later_replies = REPLIES.update().where(owns(REPLIES), REPLIES.c.revision >= revision)
         yield later_replies.values(status="replaced", reply=b"")
@@ -202,15 +202,15 @@ class Writer:
         is_served: bool,
     ) -> Iterator[sql.Executable]:
         """Add the save to the record, and keep the turns that have ended before its messages."""
-        is_the_chats = self.chat.owns(RECORDS)
+        is_the_chats = self.chat.owns(SAVES)
         messages = details.messages
         if not self.is_recorded or messages is None:  # Then the record does not cover the state.
-            yield RECORDS.delete().where(is_the_chats)
+            yield SAVES.delete().where(is_the_chats)
         if messages is None:
             return
         if not is_served:
-            is_kept = RECORDS.c.earlier_state.is_not(None)
-            yield RECORDS.update().where(is_the_chats, is_kept).values(earlier_state=None)
+            is_kept = SAVES.c.earlier_state.is_not(None)
+            yield SAVES.update().where(is_the_chats, is_kept).values(earlier_state=None)
         calls = [{"position": count, **call} for call in details.calls]
         yield _add_to_record(self.chat, revision, state, packed_messages, count).values(
             calls=to_json(calls) if calls else None,
@@ -276,7 +276,7 @@ async def replace(hold: Hold, state: bytes) -> None:
     write = upsert(chat.engine, SESSIONS, chat.id_hash, title=None, **values)
     forget: list[sql.Executable] = [
         REPLIES.delete().where(chat.owns(REPLIES)),
-        RECORDS.delete().where(chat.owns(RECORDS)),
+        SAVES.delete().where(chat.owns(SAVES)),
         TURNS.delete().where(chat.owns(TURNS), ~IS_LIVE),
         photos.deleting_saved_photos(chat),
         photos.deleting_photos_of_removed_turns(chat),
@@ -335,7 +335,7 @@ def _add_to_record(
     chat: Chat, revision: int, state: bytes, messages: bytes, count: int | None
 ) -> sql.Insert:
     row = {"revision": revision, "state_size": len(state), "messages": messages}
-    return RECORDS.insert().values(id_hash=chat.id_hash, message_count=count, **row)
+    return SAVES.insert().values(id_hash=chat.id_hash, message_count=count, **row)
 
 
 def _is_open(chat: Chat) -> sql.ColumnElement[bool]:

@@ -19,8 +19,8 @@ from run import sentences, table
 from workers import POSTGRES, new_postgres
 
 from recipes._database import writes
-from recipes._database.reads import hash_of
-from recipes._database.tables import RECORDS
+from recipes._database.chat import hash_of
+from recipes._database.tables import SAVES
 from recipes.chats import Chats
 from recipes.database import open_database
 from state_persistence import StandIn
@@ -61,9 +61,9 @@ async def measure(build, url, turns):
                 no_history = mock.patch.object(writes, "difference", lambda earlier, newer: None)
                 with no_history if id == plain else nullcontext():
                     spent[id] += await seconds(chats.send(id, text))
-        size = sql.select(sql.func.sum(sql.func.length(RECORDS.c.earlier_state)))
+        size = sql.select(sql.func.sum(sql.func.length(SAVES.c.earlier_state)))
         async with engine.connect() as connection:
-            size = await connection.scalar(size.where(RECORDS.c.id_hash == hash_of(kept)))
+            size = await connection.scalar(size.where(SAVES.c.id_hash == hash_of(kept)))
         version = (await chats.view(kept)).version
         edit = await seconds(chats.send(kept, "Again.", replaces=0, version=version))
         assert (await chats.view(kept)).messages[0]["content"] == "Again."

@@ -34,8 +34,8 @@ from service import workers
 from tool_server import note
 from workers import POSTGRES, execute, new_postgres, until
 
-from recipes._database.reads import hash_of
-from recipes._database.tables import RECORDS, SESSIONS
+from recipes._database.chat import hash_of
+from recipes._database.tables import SAVES, SESSIONS
 from recipes.database import db_expire, db_list, db_read, db_session, open_database
 from state_persistence import StandIn, build_agent, choose_model, snapshot
 
@@ -129,7 +129,7 @@ async def expiry(url, database, chats=100_000, runners=4):
     async with engine.begin() as connection:
         await connection.execute(SESSIONS.insert().values(revision=0, used=0, state=state), keys)
         record = {"revision": 0, "state_size": len(state), "messages": b"[]"}
-        await connection.execute(RECORDS.insert().values(record), keys)
+        await connection.execute(SAVES.insert().values(record), keys)
 
     async def take_turns(dice):
         while not expiring.done():

@@ -18,7 +18,7 @@ from workers import execute
 
 from _state_persistence import image_files
 from recipes import approvals
-from recipes._database.reads import hash_of
+from recipes._database.chat import hash_of
 from recipes.chats import Chats
 from state_persistence import StandIn
 

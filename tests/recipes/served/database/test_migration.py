@@ -18,7 +18,7 @@ from support import agent, posix_only, talked, user_texts
 from workers import Process, execute, until
 
 from recipes._database import connections
-from recipes._database.reads import hash_of
+from recipes._database.chat import hash_of
 from recipes.chats import Chats
 from recipes.database import db_expire, db_list, db_read, db_session, open_database
 from state_persistence import StateError, snapshot
