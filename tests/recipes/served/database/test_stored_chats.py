@@ -195,13 +195,13 @@ async def test_a_chat_whose_turn_is_running_stays_and_a_dead_hold_protects_none(
 
 
 async def test_a_chat_that_was_used_after_it_was_found_idle_stays(engines, database, monkeypatch):
-    async def late(*arguments, delete=deletes._delete):
+    async def late(*arguments, delete=deletes._delete_idle):
         await turn(engines[1], "chat")
         return await delete(*arguments)
 
     await turn(engines[0], "chat")
     age(database)
-    monkeypatch.setattr(deletes, "_delete", late)
+    monkeypatch.setattr(deletes, "_delete_idle", late)
     assert await db_expire(engines[0], DAY) == 0 and await db_read(engines[0], "chat")
 
 
