@@ -44,10 +44,6 @@ def scaled_image(data: bytes) -> Image:
     return _image_of(image_files.plain_picture(data, max_side))
 
 
-def private_image(data: bytes, max_jpeg_pixels: float) -> Image:
-    return scaled_image(data)
-
-
 def unchanged_image(data: bytes) -> Image:
     """Return an Image that is sent and saved as these very bytes, which a model has seen before."""
     image_files.check_image(data)
@@ -76,7 +72,7 @@ class KeptImage(Image):
 
     _text = ""
     _pixels: PIL.Image.Image | None = None
-    _digest = b""  # Of the pixels that the text stands for. They can be changed in place.
+    _digest = b""  # Of the pixels in _text, to notice when the user changes _pixels in place.
 
     def __init__(self, image: PIL.Image.Image | str) -> None:
         """Take a file in base64, which this does not check, or pixels as AutoGen's class does."""
@@ -97,19 +93,23 @@ class KeptImage(Image):
         self._pixels = pixels
 
     def to_base64(self) -> str:
-        if self._pixels is not None and (digest := _digest(self._pixels)) != self._digest:
+        if self._pixels is None:
+            return self._text
+        digest = _digest(self._pixels)
+        if digest != self._digest:
             file = BytesIO()
             self._pixels.save(file, format="PNG")
-            self._text, self._digest = base64.b64encode(file.getvalue()).decode(), digest
+            self._text = base64.b64encode(file.getvalue()).decode()
+            self._digest = digest
         return self._text
 
     @property
     def data_uri(self) -> str:
-        text = self.to_base64()  # AutoGen would decode all of it, only to tell its type.
+        text = self.to_base64()  # AutoGen would decode the whole file, only to tell its type.
         return f"data:{mime_type_of(text)};base64,{text}"
 
     def __repr__(self) -> str:
-        return "<image>"  # A selector's prompt shows this, so it must not hold an address.
+        return "<image>"  # A selector's prompt shows this text, so it must hold no address.
 
 
 # ---- Within a save or a load ----
@@ -132,7 +132,8 @@ def keeping_images() -> Iterator[None]:
     a custom agent or context, whose load_state() still gets plain JSON. Other tasks see no change.
     """
     _wrap_autogens_image()
-    token = _SCOPE.set(scope := _Scope())
+    scope = _Scope()
+    token = _SCOPE.set(scope)
     try:
         yield
     finally:
@@ -141,25 +142,26 @@ def keeping_images() -> Iterator[None]:
         _SCOPE.reset(token)
 
 
-@cache  # Once, and not at the import.
+@cache  # So the methods are wrapped once, at the first save or load.
 def _wrap_autogens_image() -> None:
     """Wrap the two methods through which AutoGen reads and writes each image of a state.
 
-    It has no setting for them, and its messages call them on its own class, never on a subclass.
+    AutoGen has no setting for this, and its messages call the methods on Image, not on a subclass.
     """
-    decode, encode = vars(Image)["from_base64"].__func__, Image.to_base64
+    decode = vars(Image)["from_base64"].__func__
+    encode = Image.to_base64
 
     def from_base64(cls: type[Image], base64_str: str) -> Any:
-        scope = _SCOPE.get()
-        if not (cls is Image and scope and scope.is_open and mime_type_of(base64_str)):
+        can_be_kept = cls is Image and _open_scope() and mime_type_of(base64_str)
+        if not can_be_kept:
             return decode(cls, base64_str)
         if _looks_whole(base64_str):
             return KeptImage(base64_str)
         return unchanged_image(base64.b64decode(base64_str))
 
     def to_base64(self: Image) -> str:
-        scope = _SCOPE.get()
-        if not (scope and scope.is_open):
+        scope = _open_scope()
+        if scope is None:
             return encode(self)
         if self not in scope.texts:
             scope.texts[self] = encode(self)
@@ -167,6 +169,11 @@ def _wrap_autogens_image() -> None:
 
     Image.from_base64 = classmethod(from_base64)  # type: ignore[method-assign, assignment]
     Image.to_base64 = to_base64  # type: ignore[method-assign]
+
+
+def _open_scope() -> _Scope | None:
+    scope = _SCOPE.get()
+    return scope if scope and scope.is_open else None
 
 
 def _looks_whole(text: str) -> bool:

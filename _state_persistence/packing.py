@@ -62,7 +62,7 @@ class Packer:
         self._hashes = {text: photo_hash for photo_hash, text in photos_of(earlier).items()}
 
     def pack(self, value: Any, encode: Callable[[Any], bytes]) -> bytes:
-        """Return encode(value), as PackedJson if the value has a photo. It is left unchanged."""
+        """Return encode(value), as PackedJson if it has a photo. The value is left unchanged."""
         if not self._hashes:  # Most chats have no photo, and a search is faster than the walk.
             data = encode(value)
             if not any(start in data for start in BASE64_STARTS):
@@ -70,9 +70,11 @@ class Packer:
         photos: dict[str, str] = {}
         places: dict[str, list[KeyPath]] = {}
         for path, string in _long_strings(value):
-            url_start = match[0] if (match := _DATA_URL.match(string)) else ""
+            url = _DATA_URL.match(string)
+            url_start = url[0] if url else ""
             text = string.removeprefix(url_start)
-            if photo_hash := self._hash_of(text):
+            photo_hash = self._hash_of(text)
+            if photo_hash:
                 photos[photo_hash] = text
                 places.setdefault(photo_hash, []).append(path)
                 value = _replaced(value, path, url_start + photo_hash)
@@ -83,7 +85,7 @@ class Packer:
         return PackedJson(first_line + _END_OF_PLACES + body + b"]", photos)
 
     def _hash_of(self, text: str) -> str | None:
-        """Return the SHA-256 of the image, or None if the text would not come back from that."""
+        """Return the SHA-256 of the image, or None if the text is no image in canonical base64."""
         if mime_type_of(text) is None:
             return None
         if text not in self._hashes:

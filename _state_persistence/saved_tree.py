@@ -60,7 +60,8 @@ class SavedState:
             return []
         with as_state_errors(f"the state's {METADATA_FIELD} key is malformed"):
             metadata = self.json[METADATA_FIELD]
-            if (number := metadata["format"]) > FORMAT:
+            number = metadata["format"]
+            if number > FORMAT:
                 raise StateError(f"format {number} is newer than this library. Update it.")
             if number != FORMAT or not metadata["setup"]:
                 raise ValueError("it has no known format, or no setup")
@@ -105,7 +106,7 @@ class SavedState:
         return cast(list[Json], self.json["message_buffer"])
 
     def member(self, name: str) -> "SavedState":
-        """Return the state of a participant or of a society's team. A missing one is empty."""
+        """Return the state of a participant or of a society's team. A missing state is empty."""
         entry = self.json.get("agent_states", {}).get(name, {})
         inner = self.json.get("inner_team_state") or entry.get("agent_state")
         return SavedState(inner if isinstance(inner, dict) else {})
@@ -129,7 +130,8 @@ class SavedState:
     def context(self) -> Json | None:
         """Return the state of an agent's model context, if it has one."""
         context = (self.json.get(UNFINISHED_FIELD) or self.json).get("llm_context")
-        if context is None and isinstance(extras := self.json.get(EXTRAS_FIELD), Mapping):
+        extras = self.json.get(EXTRAS_FIELD)
+        if context is None and isinstance(extras, Mapping):
             context = extras.get("model_context")  # Such as a CodeExecutorAgent's.
         return cast(Json | None, context)
 
@@ -144,7 +146,7 @@ class SavedState:
         return self.json[UNFINISHED_FIELD]["step"] if self.is_unfinished else None
 
     def set_step(self, step: Json | None) -> None:
-        """Make this the state of an agent that has paused at this step or, with None, has not."""
+        """Mark the agent as paused at this step. With None, mark it as not paused."""
         context = self.context
         if step is None:
             kind = "AssistantAgentState" if self.is_unfinished else self.type
@@ -181,7 +183,7 @@ def with_metadata(state: State, setups: list[Setup]) -> Json:
 def serialize(document: State, *, fast: bool, packer: Packer | None = None) -> bytes:
     """Return the document as bytes. Raise ValueError if it would not read back equal.
 
-    With a `packer`, the photos are beside the bytes. They still count towards the size.
+    With a `packer`, the photos are beside the bytes. They still count for the size limit.
     """
     encode = partial(_document_as_json, fast=fast)
     data = packer.pack(document, encode) if packer else encode(document)
@@ -215,14 +217,14 @@ def unpacked(data: bytes) -> bytes:
 
 
 def check_is_state(value: object) -> None:
-    """Refuse JSON that is no object, or an empty one."""
+    """Refuse all JSON but an object with some fields."""
     if not isinstance(value, dict) or not value:
         hints: dict[type, str] = {str: UNWRAP_IT, list: REPLAY_IT}
         raise StateError(_NO_STATE + hints.get(type(value), ""))
 
 
 def check_is_autogens(saved: SavedState) -> None:
-    """Refuse JSON that is no state. With no target to ask, a bare one is known by its version."""
+    """Refuse JSON that is no state. With no target to ask, a bare state is known by its version."""
     if not saved.setups and "version" not in saved.json:
         is_a_log = saved.json.keys() & {"messages", "content"}
         raise StateError(_NO_STATE + (REPLAY_IT if is_a_log else UNWRAP_IT))
@@ -239,7 +241,7 @@ def to_json(value: object, *, fast: bool = False, allow_nan: bool = False) -> by
     The `fast` encoder also takes a date, a set or a NaN, so it is only for values without them.
     """
     if fast:
-        with suppress(pydantic_core.PydanticSerializationError):  # It rejects a lone surrogate.
+        with suppress(pydantic_core.PydanticSerializationError):  # Raised for a lone surrogate.
             return pydantic_core.to_json(value)
     text = json.dumps(value, ensure_ascii=False, allow_nan=allow_nan, check_circular=False)
     return text.encode(errors="backslashreplace")
@@ -263,9 +265,9 @@ def _document_as_json(document: State, fast: bool) -> bytes:
 
 
 def _checked_json(document: State) -> bytes:
-    """Return the document as JSON. Refuse a value that would come back from that as another."""
+    """Return the document as JSON. Refuse a value that would come back as another value."""
     if _is_plain(document):
-        with suppress(pydantic_core.PydanticSerializationError):  # It rejects a lone surrogate.
+        with suppress(pydantic_core.PydanticSerializationError):  # Raised for a lone surrogate.
             return pydantic_core.to_json(document)
     data = to_json(document)
     if json.loads(data) != document:

@@ -15,7 +15,7 @@ from .connections import execute
 from .tables import PHOTOS, SAVES, TURNS
 
 _NO_TURN = ""  # The turn_id of a photo that the chat's saves have.
-_BATCH = 10  # Between two batches, other chats go on and the driver's copies are freed.
+_BATCH = 10  # Photos in one query. Between two queries, the driver's copies are freed.
 _MISSING = "agent_photos lacks a photo of this chat. Restore that table, or delete the chat."
 IS_OF_A_REQUEST = PHOTOS.c.turn_id != _NO_TURN
 
@@ -90,6 +90,10 @@ async def add_photos(
         await _insert(connection, chat, new, turn_id=_NO_TURN, revision=revision)
 
 
+def deleting_saved_photos(chat: Chat) -> sql.Executable:
+    return PHOTOS.delete().where(_is_saved(chat))
+
+
 def deleting_photos_since(chat: Chat, revision: int) -> sql.Executable:
     """Return the statement that deletes each photo which no save before this revision had."""
     return PHOTOS.delete().where(_is_saved(chat), PHOTOS.c.revision >= revision)
@@ -110,15 +114,11 @@ async def _saved_hashes(connection: AsyncConnection, chat: Chat) -> set[str]:
     return set(await connection.scalars(sql.select(PHOTOS.c.sha256).where(_is_saved(chat))))
 
 
-def deleting_saved_photos(chat: Chat) -> sql.Executable:
-    return PHOTOS.delete().where(_is_saved(chat))
-
-
 def _is_saved(chat: Chat) -> sql.ColumnElement[bool]:
     return chat.owns(PHOTOS) & (PHOTOS.c.turn_id == _NO_TURN)
 
 
-# ---- The photos of a request. It has rows of its own, so no edit can delete them. ----
+# ---- The photos of a request. They have rows of their own, which outlast an edit. ----
 
 
 async def set_request_photos(

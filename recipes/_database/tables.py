@@ -7,8 +7,8 @@ import sqlalchemy as sql
 from .dialects import NOW
 
 TABLES = sql.MetaData()
-# An open key's turn is stored as unfinished, and may go on. A closed key's turn was stopped or
-# abandoned, so a retry could run a tool twice. A replaced key's turn is gone after an edit.
+# An open request's turn is stored as unfinished, and may go on. A closed request's turn was stopped
+# or abandoned, so a retry could run a tool twice. A replaced request's turn is gone after an edit.
 ReplyStatus = Literal["answered", "open", "closed", "replaced"]
 
 
@@ -23,11 +23,11 @@ SESSIONS = _table(  # One row for each chat.
     sql.Column("used", sql.Double, nullable=False, server_default=NOW),
     sql.Column("owner", sql.Text),
     sql.Column("id", sql.Text),  # Only with an owner. Any other id is a password.
-    sql.Column("title", sql.Text),  # The start of its first message, unless it was renamed.
-    # These two are NULL unless a turn is unfinished: its holder, and its calls as a JSON list.
+    sql.Column("title", sql.Text),  # The start of the chat's first text, unless it was renamed.
+    # The holder that saved an unfinished turn, and its waiting calls as a JSON list. Else NULL.
     sql.Column("saved_by", sql.String(32)),
     sql.Column("pending", sql.LargeBinary),
-    # It stands last, because SQLite reads through a large value to reach the columns after it.
+    # The state stands last, as SQLite reads through a large value to reach the columns after it.
     sql.Column("state", sql.LargeBinary, nullable=False),
 )
 # A hash index takes names of any length.
@@ -43,10 +43,10 @@ HOLDS = _table(  # One row for each block that is running.
     "agent_holds",
     sql.Column("holder", sql.String(32), nullable=False),
     sql.Column("expires", sql.Double, nullable=False),
-    # Unused. It is in the released table, and SQLite before 3.35 cannot drop a column.
+    # This column is unused, but SQLite before 3.35 cannot drop a column.
     sql.Column("is_stopped", sql.Boolean, nullable=False, server_default=sql.false()),
 )
-REPLIES = _table(  # One row for each request that has a key, or that saved before its end.
+REPLIES = _table(  # One row for each request that has an idempotency key, or that saved early.
     "agent_replies",
     sql.Column("key_hash", sql.String(64), primary_key=True),
     sql.Column("content_hash", sql.String(64), nullable=False),
@@ -55,10 +55,10 @@ REPLIES = _table(  # One row for each request that has a key, or that saved befo
     sql.Column("is_cut_off", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.Column("reply", sql.LargeBinary, nullable=False),  # PostgreSQL's text cannot hold a NUL.
 )
-SAVES = _table(  # One row for each save of a served chat. Another SDK has agent_messages.
-    "agent_public_messages",
+SAVES = _table(  # One row for each save of a served chat: its record, and its history for edits.
+    "agent_public_messages",  # Another SDK has agent_messages.
     sql.Column("revision", sql.BigInteger, primary_key=True),
-    sql.Column("state_size", sql.Integer, nullable=False),  # It shows most edits by hand.
+    sql.Column("state_size", sql.Integer, nullable=False),  # To notice a state changed by hand.
     sql.Column("tool_has_begun", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.Column("message_count", sql.Integer),  # Up to and with this save. NULL in migrated rows.
     sql.Column("calls", sql.LargeBinary),  # A JSON list of the calls that have ended, if any.
@@ -68,11 +68,11 @@ SAVES = _table(  # One row for each save of a served chat. Another SDK has agent
 TURNS = _table(  # One row for each request that has not ended in an answer.
     "agent_turns",
     sql.Column("id", sql.String(64), primary_key=True),  # As key_hash in agent_replies.
-    sql.Column("number", sql.BigInteger, nullable=False),  # Its place in the chat's queue.
-    sql.Column("holder", sql.String(32), nullable=False),  # Of its last try.
+    sql.Column("number", sql.BigInteger, nullable=False),  # The place in the chat's queue.
+    sql.Column("holder", sql.String(32), nullable=False),  # Of the request's last try.
     sql.Column("expires", sql.Double, nullable=False),
     sql.Column("status", sql.String(16), nullable=False),  # live, failed or stopped.
-    sql.Column("position", sql.Integer),  # NULL for as long as it stands after all messages.
+    sql.Column("position", sql.Integer),  # NULL while the request stands after all messages.
     sql.Column("tool_has_begun", sql.Boolean, nullable=False),
     sql.Column("error", sql.LargeBinary),  # This and the next two are JSON.
     sql.Column("words", sql.LargeBinary, nullable=False),
@@ -83,12 +83,10 @@ PHOTOS = _table(  # One row for each photo that a chat's saves have, or that a r
     # The id of the request in agent_turns, or "" for a photo of the saves.
     sql.Column("turn_id", sql.String(64), primary_key=True),
     sql.Column("sha256", sql.String(64), primary_key=True),
-    sql.Column(
-        "revision", sql.BigInteger
-    ),  # Of the first save with the photo, for an edit to find.
+    sql.Column("revision", sql.BigInteger),  # Of the first save with the photo. An edit goes by it.
     sql.Column("file", sql.LargeBinary, nullable=False),
 )
-IS_LIVE = (TURNS.c.status == "live") & (TURNS.c.expires > NOW)  # It waits or runs.
+IS_LIVE = (TURNS.c.status == "live") & (TURNS.c.expires > NOW)  # The request waits or runs.
 BESIDE_A_SESSION = (REPLIES, SAVES, TURNS, PHOTOS)
 
 MIGRATIONS = sql.Table(  # One row for each version that the tables have been brought to.
@@ -106,8 +104,9 @@ def is_orphan(table: sql.Table) -> sql.ColumnElement[bool]:
 
 def stored_columns(connection: sql.Connection, name: str) -> set[str]:
     """Return the names of the columns that the table has in the database, if it is there."""
-    inspector, schema = sql.inspect(connection), connection.schema_for_object(SESSIONS)
-    schema = schema or inspector.default_schema_name  # Else PostgreSQL looks in its whole path.
+    inspector = sql.inspect(connection)
+    # With no schema, PostgreSQL would look in its whole search_path.
+    schema = connection.schema_for_object(SESSIONS) or inspector.default_schema_name
     if not inspector.has_table(name, schema):
         return set()
     return {column["name"] for column in inspector.get_columns(name, schema)}

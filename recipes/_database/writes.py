@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
@@ -61,6 +62,16 @@ class SaveDetails:
     words: list[Json] = field(default_factory=list)  # What is still streaming.
 
 
+class _NewSave(NamedTuple):
+    """The values of one save that several of its statements need."""
+
+    revision: int
+    state: bytes
+    messages: bytes  # The packed JSON list of the new public messages.
+    message_count: int | None  # With the new messages. None if the save ends the record.
+    keeps_earlier_states: bool
+
+
 class Writer:
     """Saves a block over the row that it has read, unless the row changes or the hold is lost."""
 
@@ -96,35 +107,30 @@ class Writer:
         if has_only_looked:
             await _commit(self.hold, [self._write({"used": NOW})], [], lets_go=is_last)
             return
-        revision = _first_revision() if self.revision is None else self.revision + 1
-        count = await self._count_with(details.messages)
-        values = _session(self.chat, revision, state) | await self._title_values(details.messages)
+        new = _NewSave(
+            revision=_first_revision() if self.revision is None else self.revision + 1,
+            state=state,
+            messages=Packer(earlier=state).pack(details.messages or [], to_json),
+            message_count=await self._count_with(details.messages),
+            keeps_earlier_states=is_served and details.messages is not None,
+        )
+        values = _session(self.chat, new.revision, state)
+        values |= await self._title_values(details.messages)
         if details.pending is not None:
             values |= {"saved_by": self.hold.holder, "pending": to_json(details.pending)}
         required = [self._write(values), *self._own_turn(details)]
-        messages = Packer(earlier=state).pack(details.messages or [], to_json)
         beside = [
             *self._remove_what_the_edit_replaces(),
-            *self._record(revision, state, messages, details, count, is_served),
-            *self._replies(revision, details),
+            *self._record(new, details),
+            *self._replies(new.revision, details),
         ]
-        if self._has_request_photos or self._edit:
-            beside.append(photos.deleting_photos_of_removed_turns(self.chat))
-        keeps_earlier_states = is_served and details.messages is not None
-        may_have_photos = self.is_recorded or bool(photos_of(self.state))
-
-        async def write_photos(connection: AsyncConnection) -> None:
-            in_the_save = {**photos_of(state), **photos_of(messages)}
-            await photos.add_photos(connection, self.chat, in_the_save, revision)
-            if may_have_photos and not keeps_earlier_states:
-                await photos.delete_unused_photos(connection, self.chat, photos_of(state))
-
+        write_photos = partial(self._write_photos, new)
         await _commit(self.hold, required, beside, write_photos, lets_go=is_last)
-        self.revision = revision
+        self.revision = new.revision
         self.state = state
         self.is_unfinished = details.pending is not None
-        self.is_recorded = count is not None
-        self.message_count = count
+        self.is_recorded = new.message_count is not None
+        self.message_count = new.message_count
         self._edit = None
 
     def _is_stored(self, state: bytes) -> bool:
@@ -192,15 +198,7 @@ class Writer:
             progress = TURNS.update().values(words=to_json(details.words), tool_has_begun=has_begun)
             yield progress.where(self.turn.may_write)
 
-    def _record(
-        self,
-        revision: int,
-        state: bytes,
-        packed_messages: bytes,
-        details: SaveDetails,
-        count: int | None,
-        is_served: bool,
-    ) -> Iterator[sql.Executable]:
+    def _record(self, new: _NewSave, details: SaveDetails) -> Iterator[sql.Executable]:
         """Add the save to the record, and keep the turns that have ended before its messages."""
         is_the_chats = self.chat.owns(SAVES)
         messages = details.messages
@@ -208,14 +206,16 @@ class Writer:
             yield SAVES.delete().where(is_the_chats)
         if messages is None:
             return
-        if not is_served:
+        if not new.keeps_earlier_states:
             is_kept = SAVES.c.earlier_state.is_not(None)
             yield SAVES.update().where(is_the_chats, is_kept).values(earlier_state=None)
-        calls = [{"position": count, **call} for call in details.calls]
-        yield _add_to_record(self.chat, revision, state, packed_messages, count).values(
+        calls = [{"position": new.message_count, **call} for call in details.calls]
+        earlier_state = self.state if new.keeps_earlier_states else None
+        add = _add_to_record(self.chat, new.revision, new.state, new.messages, new.message_count)
+        yield add.values(
             calls=to_json(calls) if calls else None,
             tool_has_begun=details.tool_has_begun,
-            earlier_state=difference(self.state, state) if self.state and is_served else None,
+            earlier_state=difference(earlier_state, new.state) if earlier_state else None,
         )
         if messages and self._has_other_turns:
             starts = [place for place, each in enumerate(messages) if BEGINS_A_TURN in each]
@@ -246,6 +246,17 @@ class Writer:
                 **outcome,
             )
             yield add.on_conflict_do_nothing()
+
+    async def _write_photos(self, new: _NewSave, connection: AsyncConnection) -> None:
+        """Store the save's new photos, and delete those that the chat no longer has."""
+        of_state = photos_of(new.state)
+        of_save = {**of_state, **photos_of(new.messages)}
+        await photos.add_photos(connection, self.chat, of_save, new.revision)
+        may_have_had_photos = self.is_recorded or bool(photos_of(self.state))
+        if may_have_had_photos and not new.keeps_earlier_states:
+            await photos.delete_unused_photos(connection, self.chat, of_state)
+        if self._has_request_photos or self._edit:
+            await connection.execute(photos.deleting_photos_of_removed_turns(self.chat))
 
 
 async def create(
