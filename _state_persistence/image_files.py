@@ -91,9 +91,7 @@ def _scaled_to_fit(picture: PIL.Image.Image, max_side: int | None) -> PIL.Image.
         return picture
     scale = max_side / max(picture.size)
     size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-    picture.draft(
-        None, size
-    )  # A JPEG is then decoded at a fraction of its size, if that is enough.
+    picture.draft(None, size)  # A JPEG is then decoded at a fraction of its size, if that will do.
     # Pillow blends neither the colors of a palette, nor one color that stands for transparency.
     if picture.mode in ("1", "P") or "transparency" in picture.info:
         colors = "RGB" if picture.mode in ("P", "RGB") else "L"

@@ -93,8 +93,9 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
                 yield item
                 continue
             is_resumed = self.step is not None
-            step = self.step = self.step or _new_step(events, iteration, run)
-            self._judge(step, run)
+            step = self.step or _new_step(events, iteration, run)
+            self.step = step
+            self._apply_the_rules(step, run)
             if is_resumed:
                 events.pop()  # It was announced before the pause.
             else:
@@ -106,9 +107,11 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
             if run.error or step.with_status("waiting"):
                 raise Pause(WAITING)
             self.use_results(step.results())
-            self.step, iteration = None, iteration + 1
+            self.step = None
+            iteration += 1
 
-    def _judge(self, step: Step, run: GuardedRun) -> None:
+    def _apply_the_rules(self, step: Step, run: GuardedRun) -> None:
+        """Mark the calls of guarded tools, and let those wait that need approval."""
         for call in step.with_status("free"):
             call.is_handoff = call.request.name in handoff_targets_of(self)
             call.needs_approval = call.request.name in self.asks_for
@@ -123,8 +126,9 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
         """Run the calls that may run, all at once, and yield what their sub-agents say."""
         calls = step.with_status("free", "approved")
         is_guarded = any(call.tool_hash for call in calls)
-        is_decided = is_resumed and not step.with_status("waiting")  # A denial is kept too.
-        if (is_guarded or is_decided) and not await _save_as_started(step, calls, run):
+        is_decided = is_resumed and not step.with_status("waiting")
+        saves_first = is_guarded or is_decided  # A denial has to outlast a failure too.
+        if saves_first and not await _save_as_started(step, calls, run):
             return
 
         news: asyncio.Queue[Any] = asyncio.Queue()  # Events, and tasks that have ended.
@@ -136,11 +140,13 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
             tasks[task] = call
         running = dict(tasks)
         while running:
-            if not isinstance(item := await news.get(), asyncio.Task):
+            item = await news.get()
+            if not isinstance(item, asyncio.Task):
                 yield item
                 continue
+            ended_call = running.pop(item)
             # A sub-agent that is at work cannot be saved.
-            saves_early = running.pop(item).tool_hash and not tree_of(self).sub_agents
+            saves_early = ended_call.tool_hash and not tree_of(self).sub_agents
             if is_guarded and (saves_early or not running):
                 await run.save(is_after_a_tool=True)
         await _raise_for_failures(tasks)
@@ -153,7 +159,8 @@ class PausingAgent(SavesWithinBlock, ToolLoopAgent):
         return saved.json
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
-        saved, step = SavedState(dict(state)), None
+        saved = SavedState(dict(state))
+        step = None
         if saved.is_unfinished:
             step = Step.model_validate(saved.step)
             for call in step.calls:

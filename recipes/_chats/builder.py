@@ -98,8 +98,9 @@ class Builder:
             return await made if isinstance(made, Awaitable) else made
 
         try:
-            # build_tree() has the words for a build that is no function.
-            hide_keys(tree := await build_tree(build if callable(self.build) else self.build))
+            # If self.build is no function, build_tree() raises the error that explains this.
+            tree = await build_tree(build if callable(self.build) else self.build)
+            hide_keys(tree)
             yield tree
         except BaseException as error:
             await _leave(entered, error)
@@ -163,7 +164,8 @@ def _check_servable(tree: Node) -> None:
     # A society resets its team after each turn, so a swarm in there is never stuck.
     _, *within = tree.walk(lambda node: not isinstance(node.target, SocietyOfMindAgent))
     for node in within:
-        if isinstance(node.target, Swarm) and (outsiders := _outsiders(node)):
+        outsiders = _outsiders(node) if isinstance(node.target, Swarm) else None
+        if outsiders:
             raise StateError(
                 f"the swarm {node.name} is within another team or agent, and can hand off to "
                 f"{min(outsiders)}. After that, each of its turns would fail. Serve it as the "
@@ -172,5 +174,6 @@ def _check_servable(tree: Node) -> None:
 
 
 def _outsiders(swarm: Node) -> set[str]:
+    """Return the names to which the swarm can hand off, and that are none of its members."""
     targets = {name for each in swarm.members for name in handoff_targets_of(each.target).values()}
     return targets - {each.name for each in swarm.members}

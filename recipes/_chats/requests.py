@@ -145,9 +145,8 @@ class Request:
             raise closed_request()
         if stored.state_at_rest is RequestState.UNDECIDED:
             return answer_of("", is_cut_off=False, pending=row.pending)
-        row_knows_the_calls = (
-            row.is_recorded or row.pending is not None
-        )  # Else only the state does.
+        # In a chat that was never served, only the state says which calls wait.
+        row_knows_the_calls = row.is_recorded or row.pending is not None
         if not stored.is_saved and self.replaces is None and row_knows_the_calls:
             self.check_fits(row.pending or [])
         return None

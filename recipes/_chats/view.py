@@ -45,9 +45,7 @@ class View:
     running: bool
     version: int  # An edit has to name the version that it saw.
     turns: list[Turn] = field(default_factory=list)  # Oldest first.
-    calls: list[Json] = field(
-        default_factory=list
-    )  # Each ended attempt or denial of a guarded call.
+    calls: list[Json] = field(default_factory=list)  # Ended attempts and denials of guarded calls.
 
 
 async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:

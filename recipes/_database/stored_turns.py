@@ -38,9 +38,8 @@ class StoredTurn:
         A retry only takes a row over. If the row is gone, the turn was answered or removed.
         """
         engine = self.chat.engine
-        packed = Packer().pack(
-            request, to_json
-        )  # Or each write of the words would copy the photos.
+        # The photos get rows of their own, or each write of the words would copy them.
+        packed = Packer().pack(request, to_json)
         beginning = _beginning(engine.name, is_a_retry)
         values = {
             "chat": self.chat.id_hash,
