@@ -32,7 +32,7 @@ from .._database.record import BEGINS_A_TURN
 from .._database.request_state import ChatRow, RequestState, StoredRequest
 from .._database.writes import SaveDetails, Writer
 from .builder import Builder
-from .chat_errors import ChatError, as_chat_error, as_chat_errors, failure_of_a_run
+from .chat_errors import ChatError, as_chat_error, as_chat_errors, failure_of_a_run, logged
 from .edits import check_edit, starting_state
 from .public_state import NO_CAPTION, messages_in_the_state
 from .public_stream import Emit, PublicMessageFilter, public_message, without_images
@@ -215,7 +215,9 @@ def _check_can_be_edited(tree: Node) -> None:
     try:
         check_can_go_back(tree)
     except StateError as error:
-        raise ChatError(409, "Messages in this chat cannot be edited.", str(error)) from error
+        # The cause names an agent, which may be private.
+        refusal = ChatError(409, "Messages in this chat cannot be edited.")
+        raise logged(refusal, "The edit", error) from error
 
 
 async def _task(tree: Node, text: str, images: list[Image]) -> BaseChatMessage:

@@ -278,3 +278,12 @@ async def test_an_agent_with_a_hosted_thread_takes_no_edit(engines):
         error = await refusal_of(chats.send("c", "Hello.", replaces=0, version=version))
         assert "still has the later messages" in "".join([str(error), *error.__notes__])
         assert await viewed(chats) == ["user: Hi.", "hosted: Yes."]
+
+
+async def test_the_refusal_of_an_edit_tells_a_client_no_agents_name(engines):
+    async with Chats(Hosted, engines[0]) as chats:
+        await turn_of(chats.send("c", "Hi."))
+        version = (await chats.view("c")).version
+        error = await refusal_of(chats.send("c", "Hello.", replaces=0, version=version))
+    assert error.status == 409
+    assert "hosted" not in str(error) + error.detail
