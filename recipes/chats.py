@@ -21,7 +21,7 @@ from ._chats.builder import Builder, ServedBuild
 from ._chats.chat_errors import ChatError as ChatError
 from ._chats.chat_errors import as_chat_error, as_chat_errors, bad_request, no_such_chat
 from ._chats.lookups import request_or_404, shown_turn_or_404
-from ._chats.redaction import calls_without_keys
+from ._chats.redaction import calls_without_api_keys
 from ._chats.requests import Decision, Request, stored_answer, why_no_retry
 from ._chats.stops import dismiss_turn, stop_turn
 from ._chats.turn import ACCEPTED, ServedTurn
@@ -183,7 +183,7 @@ class Chats:
         """Return the chats that have an owner and a call that waits, oldest first."""
         with as_chat_errors():
             chats = await waiting_chats(await self._engine())
-        return [{**each, "pending": calls_without_keys(each["pending"])} for each in chats]
+        return [{**each, "pending": calls_without_api_keys(each["pending"])} for each in chats]
 
     async def check(self, user: str | None = None) -> None:
         """Raise StateError for a build() that cannot be served, or build()'s own error."""

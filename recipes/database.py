@@ -18,7 +18,7 @@ from state_persistence import StateError
 
 from ._approvals.unfinished_turn import pending_if_unfinished
 from ._chats.public_state import StateReading
-from ._chats.redaction import knowing_the_keys_of
+from ._chats.redaction import knowing_the_api_keys_of
 from ._chats.stops import ended_calls
 from ._database.chat import Chat, check_user
 from ._database.chat_store import ChatStore
@@ -27,7 +27,8 @@ from ._database.holds import holding
 from ._database.lists import summaries_of
 from ._database.migrations import POOL_SIZE, open_engine
 from ._database.reads import read_row
-from ._database.writes import SaveDetails, Writer, replace
+from ._database.writer import SaveDetails, Writer
+from ._database.writes import replace
 
 
 @asynccontextmanager
@@ -54,7 +55,7 @@ async def db_session(
         reading = await StateReading.of(tree) if writer.is_recorded else None
         news = reading.news_since(stored) if reading and stored else None
         pending = pending_if_unfinished(tree)
-        with knowing_the_keys_of(tree):
+        with knowing_the_api_keys_of(tree):
             calls = ended_calls(writer, None if pending is None else data)
         # The retry of a served request would repeat this block's work on its unfinished turn.
         details = SaveDetails(pending, news, calls, closes_open_requests=True)

@@ -23,7 +23,7 @@ from .._approvals.unfinished_turn import pausing_agents
 from .._database.chat import Chat
 from .._database.chat_store import ChatStore
 from .chat_errors import CANNOT_GO_ON, OUR_FAULT, ChatError, UnfitTurnError, logged
-from .redaction import error_without_keys, hide_keys, log_failure
+from .redaction import error_without_api_keys, hide_api_keys, log_failure
 
 ServedBuild = Callable[..., Target | Awaitable[Target] | AbstractAsyncContextManager[Target]]
 _BUILD_FAILED = "The session was left as it was: build() failed. The server's log has the cause."
@@ -76,9 +76,9 @@ class Builder:
                 await self._check_once(tree, user)
         except Exception as error:  # The server would log it, and it can hold a key.
             report = traceback.format_exc()
-            if error_without_keys(report) == report:
+            if error_without_api_keys(report) == report:
                 raise
-            raise StateError(error_without_keys(f"build() failed: {error!r}")) from None
+            raise StateError(error_without_api_keys(f"build() failed: {error!r}")) from None
 
     async def _check_once(self, tree: Node, user: str | None) -> None:
         if not self._is_checked:
@@ -100,7 +100,7 @@ class Builder:
         try:
             # If self.build is no function, build_tree() raises the error that explains this.
             tree = await build_tree(build if callable(self.build) else self.build)
-            hide_keys(tree)
+            hide_api_keys(tree)
             yield tree
         except BaseException as error:
             await _leave(entered, error)

@@ -6,7 +6,7 @@ from .._database.chat import Chat
 from .._database.earlier_states import state_before
 from .._database.record import BEGINS_A_TURN, Save, messages_in, read_record
 from .._database.request_state import ChatRow
-from .._database.writes import Edit
+from .._database.writer import Edit
 from .builder import Builder
 from .chat_errors import ChatError, bad_request
 from .requests import Request

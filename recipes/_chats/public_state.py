@@ -34,7 +34,7 @@ from .public_stream import (
     words_of_a_thought,
 )
 from .reasoning import without_reasoning
-from .redaction import knowing_the_keys_of, words_without_keys
+from .redaction import knowing_the_api_keys_of, words_without_api_keys
 
 NO_CAPTION = "[see the image]"  # A handoff needs a text, and providers reject an empty one.
 # Any other class may have put inner messages beside its reply.
@@ -86,9 +86,9 @@ def _texts_in(value: object) -> Iterator[str]:
 
 
 def _public(tree: Node, said: Iterator[_Said]) -> list[Json]:
-    with keeping_images(), knowing_the_keys_of(tree):
+    with keeping_images(), knowing_the_api_keys_of(tree):
         return [
-            public_message(source, words_without_keys(words), images)
+            public_message(source, words_without_api_keys(words), images)
             for source, words, images in said
             if images or (words.strip() and words != EMPTY_REPLY)
         ]

@@ -44,7 +44,12 @@ from .._approvals.unfinished_turn import (
     without_denial_reasons,
 )
 from .reasoning import ChunksWithoutReasoning, without_reasoning
-from .redaction import error_without_keys, log_failure, start_of_a_key, words_without_keys
+from .redaction import (
+    error_without_api_keys,
+    log_failure,
+    start_of_an_api_key,
+    words_without_api_keys,
+)
 from .watched_model import WatchedModel, thoughts_are_words
 
 Emit = Callable[[str, dict[str, Any]], None]  # Takes an event's name and its data.
@@ -123,7 +128,7 @@ class PublicMessageFilter(ExitStack):
         return model
 
     def show(self, source: str, words: str, is_cut_off: bool, images: Sequence[Image] = ()) -> None:
-        message = public_message(source, words_without_keys(words), images)
+        message = public_message(source, words_without_api_keys(words), images)
         self.emit("message", {**message, "cut_off": True} if is_cut_off else message)
 
     async def _show_the_final_answer(self, team: MagenticOneGroupChat) -> None:
@@ -187,7 +192,7 @@ class _Speaker:
         if isinstance(item, chat.ToolCallExecutionEvent):
             for result in filter(_has_failed, item.content):
                 # AutoGen makes a sub-agent's model error a tool's result.
-                if error_without_keys(result.content) != result.content:
+                if error_without_api_keys(result.content) != result.content:
                     raise RuntimeError(result.content)
                 log_failure(f"The tool {result.name}", RuntimeError(result.content))
                 self.failures.append(result)
@@ -197,13 +202,13 @@ class _Speaker:
             reject_lone_surrogates(item.to_text())
 
     def _chunk(self, chunk: str) -> None:
-        words = words_without_keys(self.held + self.chunks.take(chunk))
-        self.held = start_of_a_key(words)
+        words = words_without_api_keys(self.held + self.chunks.take(chunk))
+        self.held = start_of_an_api_key(words)
         if words != self.held or not chunk:
             self._emit_chunk(words.removesuffix(self.held))
 
     def _end_the_chunks(self) -> None:
-        if rest := words_without_keys(self.held + self.chunks.rest(self.model.words)):
+        if rest := words_without_api_keys(self.held + self.chunks.rest(self.model.words)):
             self._emit_chunk(rest)
         self.chunks = ChunksWithoutReasoning()
         self.held = ""

@@ -32,7 +32,7 @@ _PATH = re.compile(r".*/.*\.[A-Za-z0-9]{1,8}")  # Such as the "key" of a file in
 _NAME_OF_A_KEY = re.compile(r".*(key|token|secret|authorization)", re.IGNORECASE)
 
 
-def hide_keys(tree: Node) -> None:
+def hide_api_keys(tree: Node) -> None:
     """Know the target's keys for the rest of this task, and drop each log line with a key."""
     _KEYS.set(_keys_within(tree))
     for name in _LOGGERS:
@@ -40,7 +40,7 @@ def hide_keys(tree: Node) -> None:
 
 
 @contextmanager
-def knowing_the_keys_of(tree: Node) -> Iterator[None]:
+def knowing_the_api_keys_of(tree: Node) -> Iterator[None]:
     """Know the target's keys only within the block, for a task that is not ours."""
     token = _KEYS.set(_keys_within(tree))
     try:
@@ -58,7 +58,7 @@ def log_failure(what: str, error: BaseException) -> str:
     return line
 
 
-def error_without_keys(text: str) -> str:
+def error_without_api_keys(text: str) -> str:
     """Hide each known key in an error's text, unless the key could be an ordinary word."""
     for key in _known_keys():
         could_be_a_word = len(key) < 8 or re.fullmatch("[a-z_]+", key)  # Such as customer_id.
@@ -67,14 +67,14 @@ def error_without_keys(text: str) -> str:
     return text
 
 
-def words_without_keys(text: str) -> str:
+def words_without_api_keys(text: str) -> str:
     """Hide only the long keys with a digit. In ordinary text, a shorter match may be chance."""
     for key in _long_keys():
         text = text.replace(key, "[key]")
     return text
 
 
-def start_of_a_key(text: str) -> str:
+def start_of_an_api_key(text: str) -> str:
     """Return the end of the text that may begin a key. A stream sends a key in several chunks."""
     return max((overlap(text, key) for key in _long_keys()), key=len, default="")
 
@@ -84,10 +84,10 @@ def overlap(text: str, word: str) -> str:
     return next(word[:n] for n in reversed(range(len(word))) if text.endswith(word[:n]))
 
 
-def calls_without_keys(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def calls_without_api_keys(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Hide the keys in each call's arguments, which are None if they were never public."""
     return [
-        {**call, "arguments": call["arguments"] and words_without_keys(call["arguments"])}
+        {**call, "arguments": call["arguments"] and words_without_api_keys(call["arguments"])}
         for call in calls
     ]
 

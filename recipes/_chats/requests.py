@@ -16,7 +16,7 @@ from .._approvals.unfinished_turn import MAX_REASON_CHARACTERS
 from .._database.chat import hash_of
 from .._database.request_state import ListedRequest, RequestState, StoredRequest
 from .chat_errors import ChatError, bad_request
-from .redaction import calls_without_keys
+from .redaction import calls_without_api_keys
 
 MAX_DECISIONS = 100
 _MAX_IDEMPOTENCY_KEY_LENGTH = 255
@@ -213,7 +213,7 @@ def answer_of(reply: str, is_cut_off: bool, pending: list[Json] | None) -> Json:
     if is_cut_off:
         answer["cut_off"] = True
     if pending:
-        answer["pending"] = calls_without_keys(pending)
+        answer["pending"] = calls_without_api_keys(pending)
     return answer
 
 

@@ -30,14 +30,14 @@ from .._approvals.unfinished_turn import pending_if_unfinished, unfinished_agent
 from .._database.chat_store import ChatStore
 from .._database.record import BEGINS_A_TURN
 from .._database.request_state import ChatRow, RequestState, StoredRequest
-from .._database.writes import SaveDetails, Writer
+from .._database.writer import SaveDetails, Writer
 from .builder import Builder
 from .chat_errors import ChatError, as_chat_error, as_chat_errors, failure_of_a_run, logged
 from .edits import check_edit, starting_state
 from .public_state import NO_CAPTION, messages_in_the_state
 from .public_stream import Emit, PublicMessageFilter, public_message, without_images
 from .reasoning import without_reasoning
-from .redaction import calls_without_keys, error_without_keys, words_without_keys
+from .redaction import calls_without_api_keys, error_without_api_keys, words_without_api_keys
 from .requests import Request, answer_of, closed_request
 from .stops import ended_calls
 
@@ -189,7 +189,7 @@ class ServedRun:
         async with self.saving:
             said = self._said.copy()
             details = SaveDetails(
-                pending=pending and calls_without_keys(pending),
+                pending=pending and calls_without_api_keys(pending),
                 messages=self._unsaved + said,
                 calls=ended_calls(self.writer, None if pending is None else state),
                 closes_open_requests=abandons,
@@ -240,8 +240,8 @@ async def _task(tree: Node, text: str, images: list[Image]) -> BaseChatMessage:
 
 def _censored(result: FunctionExecutionResult) -> FunctionExecutionResult:
     """Mend a result that would fail the turn, since a guarded tool's result must be stored."""
-    without_keys = error_without_keys if result.is_error else words_without_keys
-    content = without_keys(result.content).encode(errors="replace").decode()
+    without_api_keys = error_without_api_keys if result.is_error else words_without_api_keys
+    content = without_api_keys(result.content).encode(errors="replace").decode()
     return result.model_copy(update={"content": content})
 
 

@@ -16,12 +16,13 @@ from .._database.holds import Hold, holding, wait_for_holder
 from .._database.ordered_lock import OrderedLock
 from .._database.request_state import ChatRow, ListedRequest, RequestState
 from .._database.stored_turns import StoredTurn
-from .._database.writes import SaveDetails, Writer, close_open_requests
+from .._database.writer import SaveDetails, Writer
+from .._database.writes import close_open_requests
 from .builder import Builder
 from .chat_errors import ChatError, UnfitTurnError
 from .lookups import request_or_404, row_or_404, shown_turn_or_404, turns_or_404
 from .public_state import messages_in_the_state
-from .redaction import calls_without_keys
+from .redaction import calls_without_api_keys
 
 _BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() may hang.
 
@@ -124,4 +125,4 @@ async def give_up(builder: Builder, row: ChatRow, hold: Hold) -> None:
 def ended_calls(writer: Writer, unfinished_state: bytes | None) -> list[Json]:
     """Return the calls that have ended since the writer's last save."""
     earlier = writer.state if writer.is_unfinished else None
-    return calls_without_keys(calls_ended_between(earlier, unfinished_state))
+    return calls_without_api_keys(calls_ended_between(earlier, unfinished_state))

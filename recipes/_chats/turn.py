@@ -17,7 +17,8 @@ from .._database.reads import read_request
 from .._database.request_state import ChatRow, StoredRequest, TurnRow
 from .._database.stored_turns import MAX_ENDED_TURNS, StoredTurn, remove_old_turns
 from .._database.titles import replace_title, title_of, updating_the_title
-from .._database.writes import OvertakenError, Writer, create
+from .._database.writer import Writer
+from .._database.writes import OvertakenError, create
 from .builder import Builder
 from .chat_errors import ChatError, as_chat_error, no_such_chat, no_such_turn
 from .edits import check_edit

@@ -15,7 +15,7 @@ from .builder import Builder
 from .lookups import turns_or_404
 from .public_state import messages_in_the_state
 from .public_stream import public_message
-from .redaction import calls_without_keys
+from .redaction import calls_without_api_keys
 from .requests import Request, why_no_retry
 
 _Status = Literal["waiting", "running", "failed", "stopped", "interrupted"]
@@ -63,11 +63,11 @@ async def read_view(builder: Builder, chat: Chat, start: int = 0) -> View:
     pending = None if row.is_held else row.pending  # A call that runs looks like one that waits.
     return View(
         messages=list(map(_public_fields, messages[max(0, start - skipped) :])),
-        pending=calls_without_keys(pending or []),
+        pending=calls_without_api_keys(pending or []),
         running=row.is_held,
         version=row.revision,
         turns=[_turn(stored, count) for stored in requests if stored.is_shown],
-        calls=calls_without_keys([call for save in saves for call in save.calls]),
+        calls=calls_without_api_keys([call for save in saves for call in save.calls]),
     )
 
 

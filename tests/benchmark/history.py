@@ -18,7 +18,7 @@ from autogen_agentchat.teams import RoundRobinGroupChat
 from run import sentences, table
 from workers import POSTGRES, new_postgres
 
-from recipes._database import writes
+from recipes._database import writer
 from recipes._database.chat import hash_of
 from recipes._database.tables import SAVES
 from recipes.chats import Chats
@@ -58,7 +58,7 @@ async def measure(build, url, turns):
     async with Chats(build, engine) as chats:
         for text in sentences(turns, dice):
             for id in dice.sample([kept, plain], 2):
-                no_history = mock.patch.object(writes, "difference", lambda earlier, newer: None)
+                no_history = mock.patch.object(writer, "difference", lambda earlier, newer: None)
                 with no_history if id == plain else nullcontext():
                     spent[id] += await seconds(chats.send(id, text))
         size = sql.select(sql.func.sum(sql.func.length(SAVES.c.earlier_state)))

@@ -17,7 +17,7 @@ DOOMED = """
 import os, signal
 import shop
 from autogen_agentchat.teams import RoundRobinGroupChat
-from recipes._database.writes import Writer
+from recipes._database.writer import Writer
 from recipes.approvals import AssistantAgent
 from state_persistence import choose_model
 
