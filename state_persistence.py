@@ -112,7 +112,8 @@ class StandIn(ReplayChatCompletionClient):
     ) -> None:
         super().__init__(chat_completions, model_info)
         if model_info is None:
-            self.model_info["function_calling"] = True  # Else an agent with tools refuses it.
+            # Or an agent with tools would refuse this model.
+            self.model_info["function_calling"] = True
 
     async def create(self, messages: Collection[LLMMessage], **_: Any) -> CreateResult:
         text = "\n".join(str(message.content) for message in messages)
@@ -249,5 +250,6 @@ elif TYPE_CHECKING or find_spec("_state_persistence"):  # For `from state_persis
 else:
 
     def __getattr__(name: str) -> Any:
-        kind = AttributeError if name.startswith("_") else ImportError  # Python asks for __path__.
+        # Python itself looks up names such as __path__, and expects an AttributeError.
+        kind = AttributeError if name.startswith("_") else ImportError
         raise kind(_needs_the_library(name))

@@ -1,4 +1,4 @@
-"""A block is one `async with` on a stored conversation: build, load, yield, save."""
+"""A block is one `async with` on a stored conversation: load, yield, save."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -29,7 +29,7 @@ from .snapshot import snapshot_of
 from .stale_objects import check_holds_no_deleted_conversation
 from .tool_state import fill_in_extras, whole_tree_of
 
-Load = Callable[[Any, bytes], Awaitable[object]]  # It takes a fresh target and a snapshot.
+Load = Callable[[Any, bytes], Awaitable[object]]  # The user's load(fresh target, snapshot).
 
 
 class Store(ABC):
@@ -72,10 +72,10 @@ async def open_block(
         data = store.read()
     await fill_in_extras(tree)
     async with AsyncExitStack() as stack:
-        stack.enter_context(claimed(tree, store.conversation))
-        stack.enter_context(watching_own_classes(tree))
+        stack.enter_context(claimed(tree, store.conversation))  # Refuses another chat's objects.
+        stack.enter_context(watching_own_classes(tree))  # Notices data that no save would hold.
         block = stack.enter_context(_opened(tree, store))
-        await block.fill(data, allow_changes, load)
+        await block.load_or_start(data, allow_changes, load)
         await stack.enter_async_context(with_run_rules(tree))
         if keeps_ended_runs:
             saving = saving_ended_runs(tree.target, block.save, is_an_undo=store.is_an_undo)
@@ -96,7 +96,9 @@ class Block:
 
     # ---- The start ----
 
-    async def fill(self, data: bytes | None, allow_changes: bool, load: Load | None) -> None:
+    async def load_or_start(
+        self, data: bytes | None, allow_changes: bool, load: Load | None
+    ) -> None:
         """Put the stored conversation into the target. With no data, start a new conversation."""
         self.facts_from_build = copy_given_facts(self.tree)
         if data is None:
@@ -187,7 +189,8 @@ def _opened(tree: Node, store: Store) -> Iterator[Block]:
         yield block
     finally:
         block.is_open = False
-        # An agent keeps its ended block, to refuse a later run. These would make that a cycle.
+        # An agent keeps its ended block, to refuse a later run. These fields lead back to the
+        # agent, and the cycle would keep it in memory.
         del block.tree, block.store, block.facts_from_build
 
 

@@ -6,11 +6,11 @@ So a chat loop within one block loses at most its last run to an error or a kill
 import asyncio
 import re
 import traceback
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import wraps
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 from autogen_agentchat.base import Response, TaskResult
 
@@ -21,7 +21,9 @@ from .errors import LOG
 from .explaining import explain
 from .live_tree import Target
 
-_Save = Callable[[bool], Coroutine[Any, Any, None]]  # True is for the block's last save.
+
+class _Save(Protocol):
+    async def __call__(self, is_last: bool) -> None: ...
 
 
 @asynccontextmanager
@@ -34,6 +36,7 @@ async def saving_ended_runs(
         try:
             yield
         except BaseException as error:
+            # An older checkpoint on which nothing ran must not become the newest.
             is_an_unused_undo = is_an_undo and not runs.has_begun
             if _is_on_purpose(error) and runs.have_ended() and not is_an_unused_undo:
                 await _save_at_an_exit(runs, error)
@@ -50,7 +53,8 @@ async def _save_at_an_exit(runs: "_Runs", exit_error: BaseException) -> None:
         await uninterrupted(_save_or_log(runs))
     except asyncio.CancelledError:
         # asyncio.run() turns the first Ctrl-C into a cancel, which arrives only at this await.
-        if isinstance(exit_error, Exception):  # The program could catch it, and miss the cancel.
+        # The program could catch exit_error and go on, so it must get the cancel.
+        if isinstance(exit_error, Exception):
             raise
 
 
@@ -103,7 +107,7 @@ class _Runs:
     async def save_for_the_last_time(self) -> None:
         async with self._saving:
             self._is_open = False
-            await self._save(True)
+            await self._save(is_last=True)
 
     async def close(self) -> None:
         """Allow no more saves, and wait for a save that a run in another task has begun."""
@@ -171,7 +175,7 @@ class _Runs:
     async def _save_before_a_further_run(self) -> None:
         async with self._saving:
             if self._is_open and self.has_begun and self.have_ended():
-                await uninterrupted(self._save(False))
+                await uninterrupted(self._save(is_last=False))
 
     @contextmanager
     def _at_work(self) -> Iterator[None]:
@@ -181,7 +185,8 @@ class _Runs:
         try:
             yield
         except BaseException as error:
-            self._last_call_has_ended = isinstance(error, Pause)  # It waits for an approval.
+            # A run that pauses for an approval counts as ended.
+            self._last_call_has_ended = isinstance(error, Pause)
             raise
         finally:
             self._calls_at_work -= 1

@@ -83,11 +83,13 @@ class Node:
 
     target: Any
     members: list["Node"]  # The participants or the inner team. AutoGen saves them with this node.
-    sub_agents: list[tuple[str, "Node"]]  # The agents in its tools or its filter, with labels.
+    # A label and a node for each agent or team in the target's tools, or for the agent that a
+    # MessageFilterAgent wraps.
+    sub_agents: list[tuple[str, "Node"]]
     tool: Any = None  # The AgentTool or TeamTool that runs a sub-agent.
     # tool_state.py fills in these two fields, since that can need a call to a tool server.
     extras: dict[str, "ExtraState | Node"] = field(default_factory=dict)  # By label.
-    schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of its tools.
+    schemas: list[Mapping[str, Any]] = field(default_factory=list)  # Of the target's tools.
 
     @property
     def name(self) -> str:

@@ -28,10 +28,10 @@ from .saved_tree import EXTRAS_FIELD, METADATA_FIELD, SavedState
 from .tool_state import list_tools
 from .validation import check_changes, check_idle, check_state
 
-# It gets the places that are lost and those that are new, once or more. It raises to refuse.
+# Is called, once or more, with the lost places and the new places. It raises to refuse the load.
 OnLosses = Callable[[list[Place], list[Place]], None]
 _Piece = Node | ExtraState  # What is saved and loaded in one call.
-_States = dict[int, Any]  # By the id() of their piece.
+_States = dict[int, Any]  # The state of each _Piece, by the piece's id().
 _FIELDS_OF_NO_STATE = {"type", "version", METADATA_FIELD, EXTRAS_FIELD}
 
 

@@ -40,7 +40,7 @@ class BrokenRun:
 class RestoredContext:
     """What a model context held when it was restored."""
 
-    initial_messages: list[Any]  # As its snapshot noted them. build() may now give others.
+    initial_messages: list[Any]  # From the snapshot, since build() may now give others.
     message_count: int
 
 
@@ -55,7 +55,8 @@ class ObjectNotes:
     was_stored: bool = False  # A block has loaded or saved its data.
     # An object of the user's own class, which several blocks can have at once. See own_classes.py.
     open_blocks: int = 0
-    baseline: dict[str, list[object]] | None = None  # Its data, by attribute, before any run.
+    # The object's data before any run, by attribute.
+    baseline: dict[str, list[object]] | None = None
     # A ListMemory that a block or a restore has filled. See memory.py.
     given_facts: list[str] | None = None  # The hashes of the facts from build().
     # A model context. See autogen_internals/contexts.py.

@@ -72,7 +72,7 @@ def watching_own_classes(tree: Node) -> Iterator[None]:
                 notes = notes_on(each.value)
                 notes.open_blocks -= 1
                 if not notes.open_blocks and not each.changed_attributes():
-                    notes.baseline = None  # The program may change it between two blocks.
+                    notes.baseline = None  # The program may change the object between blocks.
 
 
 def note_baselines(tree: Node) -> None:

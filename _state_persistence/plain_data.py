@@ -46,7 +46,8 @@ class PlainData:
     """The data within one attribute."""
 
     values: list[object] = field(default_factory=list)  # Flat, so that == needs no recursion.
-    agents: list[ChatAgent | Team] = field(default_factory=list)  # And teams.
+    # The agents and teams that the attribute holds.
+    agents: list[ChatAgent | Team] = field(default_factory=list)
 
 
 def plain_data_of(owner: object) -> dict[str, PlainData]:
@@ -76,7 +77,8 @@ def _walk(start: object, owner: object) -> PlainData:
                 places[id(value)] = len(data.values)
             size, parts = _parts_of(value, owner)
             data.values.append(("size", size))
-            if set(map(type, parts)) <= _SCALARS:  # To save time, as for a list of embeddings.
+            # A shortcut for a list of numbers, such as an embedding.
+            if set(map(type, parts)) <= _SCALARS:
                 data.values += parts
             else:
                 waiting += parts
@@ -123,7 +125,8 @@ def _is_a_record(value: object) -> bool:
 def _is_of_an_own_class(value: object, owner: object) -> bool:
     """Return whether its class and bases are in the owner's package, or in no installed one."""
     classes = [kind for kind in type(value).__mro__ if kind not in EMPTY_BASES]
-    if isinstance(value, Memory | BaseTool | Workbench):  # These have to have AutoGen's bases.
+    # These classes always inherit from AutoGen's, so their bases do not count.
+    if isinstance(value, Memory | BaseTool | Workbench):
         classes = classes[:1]
     package = _package_of(type(owner).__module__)
     return bool(classes) and all(_is_an_own_module(kind.__module__, package) for kind in classes)
@@ -152,7 +155,7 @@ def _attributes_of(value: Any) -> dict[str, object]:
     if isinstance(value, BaseModel):
         found |= value.model_extra or {}
         found |= value.__pydantic_private__ or {}
-    elif dataclasses.is_dataclass(value):  # It may have slots.
+    elif dataclasses.is_dataclass(value):  # A dataclass with slots has no __dict__.
         found |= {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     skipped = not_saved_of(value)
     return {name: each for name, each in found.items() if name not in skipped}

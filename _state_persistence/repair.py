@@ -64,7 +64,8 @@ def mend_beside_the_history(saved: SavedState) -> None:
         for unread in saved.unread:
             mend_message(unread)
     elif saved.type == "SelectorManagerState":
-        for message in saved.thread:  # The selector joins these, so an empty text is fine.
+        # The selector joins these messages into one prompt, so an empty text is fine.
+        for message in saved.thread:
             _mend_content(message)
     elif saved.type == "TeamState" and not saved.paused_agents:
         saved.manager.json["current_turn"] = 0  # A broken run's count would shorten the next run.

@@ -20,7 +20,7 @@ class Pair:
 
     node: Node
     saved: SavedState  # Empty within a team whose class gives its state another shape.
-    setup: Setup | None  # A bare state has none.
+    setup: Setup | None  # None for a plain save_state().
 
     @property
     def extras(self) -> Json:
@@ -77,7 +77,8 @@ class Plan:
     extras: dict[int, Placement] = field(default_factory=dict)
     sub_agents: dict[int, Placement] = field(default_factory=dict)
     memories: dict[int, Placement] = field(default_factory=dict)
-    lost: list[Place] = field(default_factory=list)  # The next save would erase their data.
+    # Saved data with no place in the target. The next save would erase it.
+    lost: list[Place] = field(default_factory=list)
     new: list[Place] = field(default_factory=list)  # Places for which nothing was saved.
 
     @classmethod

@@ -72,7 +72,8 @@ async def _fresh(
 ) -> TerminationCondition:
     """Return a reset copy of AutoGen's condition, or else the condition itself."""
     kind = type(condition)
-    if isinstance(condition, ExternalTermination):  # Its set() has to reach the run.
+    # With a copy, the user's set() would not reach the run.
+    if isinstance(condition, ExternalTermination):
         return condition
     if kind in (base.AndTerminationCondition, base.OrTerminationCondition):
         return kind(*[await _fresh(each, copies, stack) for each in conditions_within(condition)])
@@ -121,7 +122,7 @@ async def _undoing_a_failure(node: Node, tree: Node) -> AsyncIterator[None]:
     """Put a tool's teams back if its call fails. The outer agent gets the error, and goes on."""
     before = None
     if node.teams:
-        # If there is no snapshot, the block's own save says why.
+        # If this snapshot is refused, the block's own save will report the cause.
         with suppress(StateError), as_state_errors("the state would not come back"):
             before = await snapshot_of(await whole_tree_of(node.target))
     try:

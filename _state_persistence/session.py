@@ -18,7 +18,7 @@ async def session(
 ) -> AsyncIterator[AnyTarget]:
     """Yield build() with the file loaded, and save it if the block ends without an error.
 
-    The block also saves before each further run, and when it is left on purpose, as with Ctrl-C.
+    The block also saves before each further run, and at an exit between runs, as with Ctrl-C.
     `build` makes a fresh agent or team. A file that does not exist starts a new conversation.
     Another block on the same file waits for this one. With `allow_changes`, a prompt or a tool may
     differ from the saved one. Raise StateError if the file cannot be resumed or saved exactly,

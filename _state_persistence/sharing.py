@@ -29,8 +29,8 @@ class OwnedObject:
 
     value: object
     name: str
-    cure: str  # What to do if two conversations have it.
-    save: Callable[[], Awaitable[object]] | None = None  # Returns what it holds.
+    cure: str  # What to do if two conversations have the object.
+    save: Callable[[], Awaitable[object]] | None = None  # Returns the object's state.
 
 
 @contextmanager
@@ -71,7 +71,8 @@ def has_own_block(sub_agent: Target) -> bool:
     own_block = notes_on(sub_agent).own_block
     if own_block is None:
         return False
-    # An open outer block goes by how things were when it opened.
+    # If the sub-agent had its own block when an outer block opened, that stays so until the outer
+    # block ends.
     return own_block.claim.is_open or is_saved_by_an_open_block(own_block)
 
 

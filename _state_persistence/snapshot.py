@@ -56,7 +56,7 @@ async def reload(target: Target, data: bytes) -> None:
 
 
 async def snapshot_of(tree: Node, packer: Packer | None = None) -> bytes:
-    """Return the snapshot of a tree that has its extras. This does not compare watched data."""
+    """Return the snapshot of a tree that has its extras. This does not call check_unchanged()."""
     with as_state_errors(_WOULD_NOT_COME_BACK), keeping_images():
         check_savable(tree)
         document = await document_of(tree)
@@ -69,7 +69,8 @@ async def document_of(node: Node) -> Json:
     if not _only_waits_for_the_person(node):
         check_idle(node)
     state = dict(await node.target.save_state())
-    await _add_extras(node, state, is_found=True)
+    await _add_extras(node, state, is_in_the_outer_state=True)
+    # The state is its own pattern, so this only refuses a history that a load would refuse.
     check_state(node.name, SavedState(state), like=SavedState(state))
     for each in node.with_members():
         if each.is_team:
@@ -92,10 +93,10 @@ async def save_extras(node: Node) -> dict[str, Any]:
     }
 
 
-async def _add_extras(node: Node, state: Json, is_found: bool) -> None:
+async def _add_extras(node: Node, state: Json, is_in_the_outer_state: bool) -> None:
     # The classes of full_state have added their extras already.
     if node.extras and EXTRAS_FIELD not in state and not saves_full_state(node.target):
-        if not is_found:
+        if not is_in_the_outer_state:
             raise StateError(
                 f"{node.name} cannot be saved whole, as the state around it has a shape of its "
                 "own. In that class's save_state, keep the keys that super().save_state() gives."
@@ -103,7 +104,7 @@ async def _add_extras(node: Node, state: Json, is_found: bool) -> None:
         state[EXTRAS_FIELD] = await save_extras(node)
     for member in node.members:
         inner = SavedState(state).member(member.name).json
-        await _add_extras(member, inner, is_found=bool(inner))
+        await _add_extras(member, inner, is_in_the_outer_state=bool(inner))
 
 
 def _can_encode_fast(target: Target) -> bool:

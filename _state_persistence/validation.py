@@ -113,7 +113,8 @@ def _changes(saved: Setup, node: Node) -> list[str]:
     changes = differences(saved["memory"], node.memories, f"{node.name}'s memory ")
     changes += differences(saved["tools"], tools, f"{node.name}'s tool ")
     for name, schema in tools.items():
-        same = (fingerprint(schema), _hash(schema))  # Older files hashed its spacing too.
+        # Older files hashed the description's white space too.
+        same = (fingerprint(schema), _hash(schema))
         if name in saved["tools"] and saved["tools"][name] not in same:
             changes.append(f"{node.name}'s tool {name} changed")
     if len(saved.get("user_ids", [])) > len(mem0_user_ids_of(node.target)):

@@ -68,7 +68,7 @@ class Chats:
         self._running: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> "Chats":
-        # Now, so that no turn waits for the tables and loses its place in its chat's queue.
+        # Make the tables now, or a turn could lose its place in the queue while it waits for them.
         await prepare_tables(await self._engine())
         return self
 
@@ -227,7 +227,8 @@ class Chats:
     async def _engine(self) -> AsyncEngine:
         if not isinstance(self._database, str):
             return self._database
-        async with self._opening:  # An app that is mounted within another has no start.
+        # A mounted web app gets no startup event, so its first request opens the engine.
+        async with self._opening:
             self._own_engine = self._own_engine or await open_engine(self._database)
             return self._own_engine
 

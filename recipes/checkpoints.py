@@ -156,7 +156,8 @@ class _FolderStore(Store):
     source: Path | None  # The checkpoint to start from.
     keep: int | None
     checkpoint: Path | None = None  # A block has one checkpoint, which each of its saves replaces.
-    ends_a_run: Callable[[], bool | Awaitable[bool]] = lambda: False  # Each save asks this.
+    # Says whether a checkpoint's name gets the mark "-ended".
+    ends_a_run: Callable[[], bool | Awaitable[bool]] = lambda: False
 
     def read(self) -> bytes | None:
         return files.read(self.source) if self.source else None
@@ -164,7 +165,7 @@ class _FolderStore(Store):
     async def write(self, data: bytes, is_last: bool) -> None:
         number = _number(self.checkpoint) if self.checkpoint else _next_number(self.conversation)
         path = _path_of(self.conversation, number, has_ended=await awaited(self.ends_a_run))
-        if self.checkpoint and self.checkpoint != path:  # The mark has changed.
+        if self.checkpoint and self.checkpoint != path:  # The mark "-ended" has come or gone.
             self.checkpoint = self.checkpoint.rename(path)
         await files.write_in_a_thread(path, data)
         self.checkpoint = path
@@ -253,7 +254,8 @@ def _counting_conditions(condition: object) -> list[object]:
 
 
 def _is_the_end(team: Node, result: TaskResult) -> bool:
-    reasons = set(str(result.stop_reason).split(", "))  # Conditions that fire together are joined.
+    # AutoGen joins the reasons of conditions that fire together.
+    reasons = set(str(result.stop_reason).split(", "))
     is_pause = reasons in ({_TURN_IS_OVER}, {_STOP_BUTTON})
     return not is_pause or _waits_for_the_user(team, result)
 

@@ -57,7 +57,7 @@ async def db_session(
         pending = pending_if_unfinished(tree)
         with knowing_the_api_keys_of(tree):
             calls = ended_calls(writer, None if pending is None else data)
-        # The retry of a served request would repeat this block's work on its unfinished turn.
+        # Close the open requests, or a retry would repeat this block's work on their turn.
         details = SaveDetails(pending, news, calls, closes_open_requests=True)
         await writer.save(data, details, is_last=is_last, is_served=False)
         stored = reading

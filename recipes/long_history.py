@@ -143,7 +143,7 @@ class RecentTurns(ChatCompletionContext):
             summary = self._summary
             for piece in _pieces(batch, self._max_characters or sys.maxsize):
                 summary = _Summary(text=await _summarize(summarizer, summary, piece), covers=end)
-            self._summary = summary  # Only now does it cover each piece of the batch.
+            self._summary = summary  # Keep it only now that all pieces are summarized.
 
     async def clear(self) -> None:
         await super().clear()

@@ -114,7 +114,8 @@ async def _filled_state(
         contexts[name] = agents_state.context or {}
     if is_a_context(table):
         histories = {target.name: read_context(table, participants)}
-        contexts[target.name].get("messages", []).clear()  # The rows hold any initial_messages.
+        # The rows include the initial_messages, which must not stand in the context twice.
+        contexts[target.name].get("messages", []).clear()
     else:
         log = read_rows(table, participants, doubts)
         log = assign_turns(log, participants, doubts)

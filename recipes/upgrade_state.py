@@ -65,7 +65,8 @@ def _rename_members(team: dict[str, Any]) -> None:
         name = key.partition("/")[0]
         if name == "group_chat_manager" and "message_thread" in member:
             name = _MANAGERS[member["type"]]
-        if name not in ("collect_output_messages", "DiGraphStopAgent"):  # Retired helpers.
+        # AutoGen no longer has these two helper agents.
+        if name not in ("collect_output_messages", "DiGraphStopAgent"):
             members[name] = member
     team["agent_states"] = members
 
@@ -86,7 +87,8 @@ def _complete(dumps: list[dict[str, Any]]) -> None:
 
 def _upgrade_buffer(buffer: list[dict[str, Any]], thread: list[dict[str, Any]]) -> None:
     """Complete a buffer's tool summaries from their copies at the end of the thread."""
-    buffer[:] = map(with_text_metadata, buffer)  # As in the thread, or they would not match.
+    # Upgrade the buffer's messages as the thread's were, or the copies would not match.
+    buffer[:] = map(with_text_metadata, buffer)
     earlier = reversed(thread)
     for message in reversed(buffer):
         if message["type"] == "ToolCallSummaryMessage":

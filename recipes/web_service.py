@@ -29,7 +29,8 @@ from ._web.service_app import make_app
 from ._web.web_chats import WebChats
 from .database import open_database as open_database
 
-_SECONDS_FOR_READERS = 3  # At a shutdown, once the last turn has ended.
+# At a shutdown, clients get this long to read the rest, once the last turn has ended.
+_SECONDS_FOR_READERS = 3
 
 
 def create_service(
@@ -47,7 +48,8 @@ def create_service(
     that names a session's owner. `load(target, data)` gets a state that does not fit the target.
     The app's start raises StateError for a build() that cannot be served.
     """
-    if isinstance(user, params.Depends):  # As people write `dependencies` and `approvers`.
+    # Accept Depends(login) too, which is how `dependencies` and `approvers` are written.
+    if isinstance(user, params.Depends):
         user = user.dependency
     return make_app(WebChats(build, engine, load), dependencies, user, approvers)
 

@@ -53,7 +53,8 @@ def thinking_of(client: object) -> str | None:
 
 def remind_of_tools(client: Any, schemas: Sequence[Mapping[str, Any]]) -> None:
     """Set the tools that Anthropic's client repeats in a request that has none of its own."""
-    from autogen_ext.models.anthropic._anthropic_client import convert_tools  # It needs an extra.
+    # This import needs the optional package anthropic.
+    from autogen_ext.models.anthropic._anthropic_client import convert_tools
 
     client._last_used_tools = convert_tools(schemas)  # type: ignore[arg-type]
 
@@ -111,7 +112,7 @@ def _with_raw_chunks(openai_client: Any, listener: Listener) -> Any:
     return _copy_with(
         openai_client,
         _create_stream_chunks=watched(openai_client._create_stream_chunks),
-        # A structured reply takes this second way.
+        # AutoGen streams a structured reply through this second method.
         _create_stream_chunks_beta_client=watched(openai_client._create_stream_chunks_beta_client),
     )
 

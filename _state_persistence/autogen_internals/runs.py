@@ -57,7 +57,8 @@ async def forget_the_run(team: BaseGroupChat) -> None:
     while not team._output_message_queue.empty():
         team._output_message_queue.get_nowait()
     manager = await manager_of(team)
-    if manager._termination_condition:  # It would count this run's messages in the next run.
+    # The condition would count this run's messages in the next run.
+    if manager._termination_condition:
         await manager._termination_condition.reset()
     manager._active_speakers.clear()
 
@@ -102,12 +103,14 @@ async def watching_runs(team: BaseGroupChat) -> AsyncIterator[None]:
         except (Exception, asyncio.CancelledError):
             notes.broken_run = BrokenRun(manager._message_thread, len(manager._message_thread))
             raise
-        for result in results:  # Only now is the team idle, and a reader may leave at the result.
+        # Yield the result only now that the team is idle, since a reader may stop at the result.
+        for result in results:
             yield result
 
     async def listen(_manager: Any, handle: Handler, event: Any, ctx: MessageContext) -> Any:
         notes.answers |= _answers_in_event(team, event)
-        # The stream cannot tell this, since a team goes on after its reader was cancelled.
+        # Note the wait here and not in the stream, since a team goes on after its reader was
+        # cancelled.
         if isinstance(event, GroupChatMessage):
             asks_the_person = isinstance(event.message, UserInputRequestedEvent)
             has_one_speaker = len(set(manager._active_speakers)) <= 1
@@ -118,7 +121,8 @@ async def watching_runs(team: BaseGroupChat) -> AsyncIterator[None]:
         with replacing(team, run_stream=watched_stream), intercepting([manager], listen):
             yield
     finally:
-        if notes.waits_for_the_person:  # From here on, nobody would note that the team goes on.
+        # The team may go on after the block, and nothing would then update these notes.
+        if notes.waits_for_the_person:
             notes.waits_for_the_person = False
             notes.broken_run = None
 

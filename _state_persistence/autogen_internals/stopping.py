@@ -117,7 +117,7 @@ class _Origin(NamedTuple):
     """How AutoGen started a task."""
 
     parent: asyncio.Task[Any] | None
-    work: Work  # The task's own get_coro() may be a wrapper that the host has put around this.
+    work: Work  # The task's get_coro() may return the host's wrapper of this coroutine.
     is_of_a_runtime: bool  # Whether a team's runtime started the task.
 
 
@@ -140,11 +140,12 @@ class _RunTasks:
         self.is_a_team = is_a_team
         self.is_open = True
         self.token = _Token()
-        # These two are weak, since a finished task keeps its result.
+        # The next two fields are weak, since a finished task keeps its result in memory.
         self.origins: WeakKeyDictionary[asyncio.Task[Any], _Origin] = WeakKeyDictionary()
-        self.speakers: WeakSet[asyncio.Task[Any]] = WeakSet()  # Of the target's own teams.
+        # The tasks in which the target's own teams handle a message.
+        self.speakers: WeakSet[asyncio.Task[Any]] = WeakSet()
         self.cancelled: set[asyncio.Task[Any]] = set()
-        self.errors: list[Exception] = []  # Of the teams' participants and managers.
+        self.errors: list[Exception] = []  # What participants and managers have raised.
 
     def start(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         context = copy_context()
@@ -166,14 +167,15 @@ class _RunTasks:
         """Deliver a team's message, unless it would start work for a run that is cancelled."""
         task = asyncio.current_task()
         if task and ctx.cancellation_token is self.token:
-            _RUN.set(self)  # A runtime of the user's own was started outside the run.
+            # The user's own runtime was started outside the run, so its tasks lack _RUN.
+            _RUN.set(self)
             self.speakers.add(task)
         if ctx.cancellation_token.is_cancelled() and _starts_work(receiver, message, ctx):
             return None
         try:
             return await handle(message, ctx)
         except Exception as error:
-            self.add_cause_to(error)  # The participant may be a team.
+            self.add_cause_to(error)  # An inner team's error has lost its cause.
             self.errors.append(error)
             raise
 
@@ -216,12 +218,14 @@ class _RunTasks:
             if self._is_part_of_the_run(task) and _is_a_speaker_or_tool(origin.work):
                 self._cancel(task)
             elif origin.is_of_a_runtime and not self._is_part_of_the_run(origin.parent):
-                self._cancel(origin.parent)  # A job would wait forever for its stopped team.
+                # The parent is a tool's background job that runs a team. That team is being
+                # stopped, so the job would wait forever.
+                self._cancel(origin.parent)
 
     def _cancel(self, task: asyncio.Task[Any] | None) -> None:
         if task is None or task is self.main or task.done():
             return
-        if task not in self.cancelled:  # A second cancel would cut its cleanup short.
+        if task not in self.cancelled:  # A second cancel would interrupt the task's cleanup.
             task.cancel()
             self.cancelled.add(task)
 
@@ -245,7 +249,7 @@ def _starts_work(receiver: Any, message: Any, ctx: MessageContext) -> bool:
     if isinstance(receiver, MagenticOneOrchestrator):
         return True  # This manager asks its model after each answer.
     if isinstance(message, GroupChatStart):
-        return ctx.is_rpc  # Any other copy only tells a participant of the task.
+        return ctx.is_rpc  # The manager's broadcast only tells participants of the task.
     return isinstance(message, GroupChatRequestPublish)
 
 

@@ -46,7 +46,7 @@ async def load_open_page(browser: Any, state: dict[str, Any]) -> None:
 def _opens(browser: Any, path: str, showed_an_error: bool) -> bool:
     """Open the path, and return whether that worked as well as it did before the save."""
     try:
-        browser.set_path(path)  # It reads the file again, unless that is outside base_path.
+        browser.set_path(path)  # This reads the file again, and refuses a path outside base_path.
     except Exception:
         return False
     return showed_an_error or not _shows_an_error(browser)

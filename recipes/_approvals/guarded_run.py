@@ -44,7 +44,8 @@ class GuardedRun:
 
     async def save(self, *, is_after_a_tool: bool = False) -> None:
         """Store the turn so far. A tool's result is stored even if other data would be lost."""
-        await uninterrupted(self._save(is_after_a_tool))  # Else nobody knows whether it was stored.
+        # After a cancel within the save, nobody would know whether the turn was stored.
+        await uninterrupted(self._save(is_after_a_tool))
 
     async def _save(self, is_after_a_tool: bool) -> None:
         try:

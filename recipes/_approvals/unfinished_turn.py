@@ -44,7 +44,7 @@ class Pending:
 class Call(BaseModel):
     request: FunctionCall
     status: Literal["free", "waiting", "approved", "done"] = "free"
-    id: str | None = None  # Ours, while it waits. A model's own ids can repeat.
+    id: str | None = None  # Our id of a waiting call. A model's own ids can repeat.
     tool_hash: str | None = None  # Of a guarded tool's schema, when the model made the call.
     may_have_run: bool = False
     # Whether its tool is in needs_approval, or a person has decided it. A stored call that lacks
@@ -97,10 +97,13 @@ class Step(BaseModel):
     id: str | None = None  # Random. None in a step that version 3 or earlier has made.
     calls: list[Call] = Field(min_length=1)
     thought: str | None
-    iteration: NonNegativeInt  # The agent's earlier steps in this turn.
-    heard: NonNegativeInt  # The messages that the agent got for this turn. Its context has them.
+    iteration: NonNegativeInt  # How many steps the agent took before, in this turn.
+    # How many of the team's messages the agent got for this turn. Its context already has them.
+    heard: NonNegativeInt
     events: list[dict[str, Any]]  # What the agent has said in this turn, and its team has not got.
-    batches: list[NonNegativeInt]  # How the run's messages went to the termination condition.
+    # How many messages the termination condition got in each of its calls during this run. A resume
+    # gives the condition the same batches again.
+    batches: list[NonNegativeInt]
 
     def with_status(self, *statuses: str) -> list[Call]:
         return [call for call in self.calls if call.status in statuses]
@@ -214,7 +217,7 @@ async def abandon_turn(tree: Node) -> None:
         agent.step = None
         if tree.is_team:
             unread = await unread_by(tree.target, agent.name)
-            del unread[: step.heard]  # The agent's context has these.
+            del unread[: step.heard]  # The agent's context has these messages already.
             await restart_at(tree.target, agent.name)
 
 

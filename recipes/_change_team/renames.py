@@ -93,7 +93,7 @@ async def accept_class(pair: Pair) -> list[str]:
         return []
     own = SavedState(await node.target.save_state())
     if not _fits(pair, own):
-        return []  # The restore says what differs.
+        return []  # The restore will refuse this state, and say what differs.
     changes = []
     if own.is_team and setup["name"] != node.name:
         changes.append(f"{setup['name']} was renamed to {node.name}")
@@ -190,7 +190,8 @@ def _moves(
             if is_meant and new != old and new not in moves.values():
                 moves[old] = new
                 break
-    # A label is not free while saved data stays under it. Each move that is dropped can block more.
+    # Drop each move to a label that keeps its own saved data. A dropped move leaves its old label
+    # taken, so this can block further moves.
     while blocked := [old for old, new in moves.items() if new in saved and new not in moves]:
         del moves[blocked[0]]
     return moves

@@ -74,7 +74,7 @@ class Builder:
         try:
             async with self._building(user) as tree:
                 await self._check_once(tree, user)
-        except Exception as error:  # The server would log it, and it can hold a key.
+        except Exception as error:  # The server would log this error, which can hold an API key.
             report = traceback.format_exc()
             if error_without_api_keys(report) == report:
                 raise

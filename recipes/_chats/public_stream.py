@@ -150,7 +150,8 @@ class _Speaker:
         self.model = models[0]
         self.inner_models = models[1:]
         self.is_an_assistant = isinstance(inner.target, AssistantAgent)
-        self.failures: list[FunctionExecutionResult] = []  # Of its tools, and of its sub-agents'.
+        # The failed calls of the agent's tools, and of its sub-agents' tools.
+        self.failures: list[FunctionExecutionResult] = []
         within = {kind for each in inner.walk() for kind in kinds(each.target)}
         self.error_starts = tuple(_CAUGHT_ERRORS[kind] for kind in within & _CAUGHT_ERRORS.keys())
         self.open_calls = len(unfinished_agents(node))  # While a call is open, sub-agents speak.
@@ -181,7 +182,8 @@ class _Speaker:
         if self.is_an_assistant and (self.model.has_replied or self.output.has_decided):
             beside = self.model.words
         words = words_of(message, self.node, self.output.agents, beside, self.failures)
-        is_a_summary = isinstance(message, chat.ToolCallSummaryMessage)  # Of a sub-agent, perhaps.
+        # A tool summary can hold a sub-agent's reply, which may have been cut off.
+        is_a_summary = isinstance(message, chat.ToolCallSummaryMessage)
         models = [self.model, *self.inner_models] if is_a_summary else [self.model]
         images = images_in(message.content) if isinstance(message, chat.MultiModalMessage) else []
         is_cut_off = any(each.is_cut_off for each in models)

@@ -33,7 +33,8 @@ class Request:
     """A message, which may replace an earlier one, or some decisions."""
 
     id: str  # The hash of its idempotency key, or a random one.
-    # None with no idempotency key. Empty until prepare(), and in the retry of a request with none.
+    # None if the request has no idempotency key. Empty until prepare() has run, and also in the
+    # retry of a request that has no key.
     content_hash: str | None
     message: str | None = None
     images: Sequence[Any] | None = None  # After prepare(), each is an Image.

@@ -51,7 +51,8 @@ class ServedRun:
     def __init__(self, request: Request, emit: Emit) -> None:
         self.request = request
         self.emit = emit
-        self.saving = asyncio.Lock()  # A late write of the words would double what a save took.
+        # Held by a save and by a write of the words, so that no words are stored twice.
+        self.saving = asyncio.Lock()
         self.has_saved = False
         self.answer: Json | None = None  # None until the answer is stored.
         self._unsaved: list[Json] = []  # The person's message, and any that the record lacks.
@@ -65,6 +66,7 @@ class ServedRun:
         return self._said + self._streaming()
 
     async def run(self, builder: Builder, writer: Writer, stored: StoredRequest) -> None:
+        """Load, run and save. The block's end calls _write(), which saves and sets self.answer."""
         self.writer = writer
         # The saved state of an unfinished request has its message or its decisions already.
         goes_on = stored.state_at_rest is RequestState.UNFINISHED

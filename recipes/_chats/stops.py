@@ -24,7 +24,7 @@ from .lookups import request_or_404, row_or_404, shown_turn_or_404, turns_or_404
 from .public_state import messages_in_the_state
 from .redaction import calls_without_api_keys
 
-_BUILD_SECONDS = 5  # Then a turn is abandoned without an agent, since build() may hang.
+_BUILD_SECONDS = 5  # build() may hang. After this time, a stop abandons the turn without an agent.
 
 
 async def stop_turn(builder: Builder, chat: Chat) -> None:

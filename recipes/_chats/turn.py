@@ -29,7 +29,8 @@ from .served_run import ServedRun
 from .stops import arrival_lock, give_up
 
 _WORDS_SECONDS = 1  # How often the words so far are stored.
-ACCEPTED = "accepted"  # The first event. A request that is refused at once does not get it.
+# An internal event, which can repeat. It says that the request was not refused at once.
+ACCEPTED = "accepted"
 _EXPIRED = (
     "This message was interrupted while it waited. Reload the chat.",
     "The turn expired while it waited, so it did not start. Retry it, or repeat its key.",
@@ -48,7 +49,7 @@ class ServedTurn:
         self.hold = Hold(chat, self.stop.cancel)
         self.stored_turn = StoredTurn(chat, request.id, self.hold.holder)
         self.run = ServedRun(request, emit)
-        self._turns_at_arrival = 0
+        self._stored_turns_at_arrival = 0
         self._has_added_a_turn = False  # A retry or a repeat takes over a stored turn instead.
 
     async def answer(self, creates: bool) -> Json:
@@ -58,7 +59,8 @@ class ServedTurn:
         self.emit(ACCEPTED, {})
         async with AsyncExitStack() as stack:
             try:
-                wait = self.stored_turn.wait_for_earlier_ones if self._turns_at_arrival else None
+                is_alone = self._stored_turns_at_arrival == 0
+                wait = None if is_alone else self.stored_turn.wait_for_earlier_ones
                 waiting = stack.enter_async_context(holding(self.chat, self.hold, wait))
                 await until_cancelled(waiting, self.stop)
                 return await self._start()
@@ -83,6 +85,7 @@ class ServedTurn:
                         return known
                     if await self._store(stored):
                         return None
+            # Another try of this request is live. Wait until it ends, and then look again.
             self.emit(ACCEPTED, {})
             await poll_while(self._has_another_live_try)
             has_waited = True
@@ -110,13 +113,13 @@ class ServedTurn:
             raise ChatError(**turn.error)
 
     async def _known_answer(self, stored: StoredRequest) -> Json | None:
-        """Answer or refuse what needs no wait. Return None if that takes the hold."""
+        """Return an answer that needs no wait, or refuse. With None, the turn needs the hold."""
         if self.request.replaces is not None and not stored.is_saved:
             await self._check_the_edit(stored.row)
         if not stored.row.is_held:
             return self.request.answer_without_a_run(stored)
         known = self.request.earlier_answer(stored)
-        # An answer lists the calls that wait, and a call that runs looks like one of them.
+        # While the chat is held, row.pending may list a running call as waiting. So wait.
         return known if stored.row.pending is None else None
 
     async def _check_the_edit(self, row: ChatRow) -> None:
@@ -129,14 +132,14 @@ class ServedTurn:
 
     async def _store(self, stored: StoredRequest) -> bool:
         """Store the request as waiting. Return False if another try of it is live."""
-        self._turns_at_arrival = stored.row.turn_count
+        self._stored_turns_at_arrival = stored.row.stored_turn_count
         self._has_added_a_turn = stored.turn is None
         if stored.turn:
             async with updating_the_title(self.chat):  # The turn moves to the chat's end.
                 return await self._begin()
         if self.request.is_a_retry:
             raise no_such_turn()
-        if self._turns_at_arrival > MAX_ENDED_TURNS:
+        if self._stored_turns_at_arrival > MAX_ENDED_TURNS:
             await remove_old_turns(self.chat)
         await self._give_the_chat_a_title(stored.row)
         return await self._begin()
@@ -145,7 +148,8 @@ class ServedTurn:
         return await self.stored_turn.begin(self.request.as_stored(), self.request.is_a_retry)
 
     async def _give_the_chat_a_title(self, row: ChatRow) -> None:
-        # An imported or a migrated chat has no count. Its next save finds its first text.
+        # A chat with no count was imported or migrated, and may have earlier messages. Its next
+        # save takes the title from the first of those.
         has_no_text = row.title is None and row.message_count is not None
         title = title_of(self.request.message or "")
         if has_no_text and title and self.request.replaces is None:
@@ -240,6 +244,7 @@ class ServedTurn:
         failure = {"status": error.status, "words": str(error), "detail": error.detail}
         edit_position = None if self.run.has_saved else self.request.replaces
         await self.stored_turn.fail(failure, self.run.words(), edit_position)
-        has_one_too_many = self._has_added_a_turn and self._turns_at_arrival >= MAX_ENDED_TURNS
+        was_full = self._stored_turns_at_arrival >= MAX_ENDED_TURNS
+        has_one_too_many = was_full and self._has_added_a_turn
         if has_one_too_many and error.status != 503:  # In an outage, that is one more long wait.
             await remove_old_turns(self.chat)

@@ -50,7 +50,8 @@ class WatchedModel:
         self.words = ""  # The reply, or what the model wrote beside its calls.
         self.finish_reason = ""
         self.has_replied = False
-        # Raw replies tell the thinking that nobody asked for from the text.
+        # Claude can think without being asked to. Only its raw replies keep that apart from its
+        # text.
         self._uses_raw_texts = is_anthropics(client) and thinking_of(client) in (None, "disabled")
         self.shows_words = self._uses_raw_texts or thoughts_are_words(client)
         self._raw = _RawReply()

@@ -14,7 +14,7 @@ from .encodings import escape_what_the_encoding_lacks, refuse_sql_ascii
 from .engine_state import state_of
 from .outages import OUTAGES, NoAnswerError, within
 
-# A turn that meets an outage has one long wait and up to two short ones, all within 30 seconds.
+# A turn that meets an outage has one long wait and up to two short waits, within 30 seconds.
 LONG_SECONDS = 20.0
 SHORT_SECONDS = 3.0
 COUNTED = {"preserve_rowcount": True}  # Else an INSERT does not say whether it wrote a row.
@@ -60,7 +60,7 @@ async def limited(
 ) -> _Result:
     """Await work on the engine for a limited time. Discard a pool that has proved useless."""
     pool = engine.pool
-    # PostgreSQL's drivers answer a cancel with another wait for the server. SQLite's wait ends.
+    # After a cancel, PostgreSQL's drivers wait for the server again, so they need further cancels.
     cancels = 3 if is_postgresql(engine) else 1
     try:
         return await within(seconds or LONG_SECONDS, work, cancels)
@@ -70,7 +70,8 @@ async def limited(
         is_read_only = code_of(error) == _READ_ONLY or "readonly database" in str(error)
         is_silent = isinstance(error, NoAnswerError) and is_postgresql(engine)
         if (is_read_only or is_silent) and engine.pool is pool:
-            await engine.dispose(close=False)  # At once, since even to close can hang.
+            # Replace the pool first, since even to close a connection can hang.
+            await engine.dispose(close=False)
             with suppress(NoAnswerError):
                 await within(0.5, greenlet_spawn(pool.dispose))
         raise

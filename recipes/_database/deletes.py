@@ -64,7 +64,7 @@ async def expire(engine: AsyncEngine, idle_seconds: float) -> int:
     await prepare_tables(engine)
     # The clock is read once, so that no chat grows old while this runs.
     cutoff = float((await execute(engine, sql.select(NOW))).scalar_one()) - idle_seconds
-    # A killed worker's hold shows a turn too, so it has to be as old as an idle chat.
+    # A killed worker's hold is a sign of use too, so remove only the holds from before the cutoff.
     await execute(engine, HOLDS.delete().where(HOLDS.c.expires < cutoff))
 
     is_a_recent_request = (TURNS.c.id_hash == SESSIONS.c.id_hash) & (TURNS.c.expires >= cutoff)

@@ -39,7 +39,8 @@ class RenewedHold:
     holder: str
     on_stop: Callable[[], None] | None  # Only while a served turn waits or runs.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    # Held while the thread uses the engine itself, so that nothing of ours runs on after the block.
+    # Held while the thread uses the user's engine. The block's end waits for this lock, so that
+    # none of our statements runs after the block.
     engine_in_use: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_active: bool = False  # From when the hold is taken until it is being let go.
     has_started: bool = False  # Whether a served turn has ended its wait, and runs.
@@ -165,7 +166,8 @@ class _Renewer:
         """Stop each turn that was stopped or has lost its row or its hold, and so cannot save."""
         if not holds:
             return
-        active = {hold for hold in holds if hold.is_active}  # Before the query, which takes time.
+        # Note this before the query, since a hold can be taken while the query runs.
+        active = {hold for hold in holds if hold.is_active}
         is_its_hold = (HOLDS.c.id_hash == TURNS.c.id_hash) & (HOLDS.c.holder == TURNS.c.holder)
         query = sql.select(TURNS.c.holder, sql.exists().where(is_its_hold))
         query = query.where(_is_one_of(TURNS, holds), TURNS.c.status == "live", _may_go_on(holds))
@@ -179,7 +181,7 @@ class _Renewer:
         try:
             self.own_engine = self.own_engine or create_async_engine(
                 self.engine.url,
-                pool=self.engine.pool.recreate(),  # It connects as the engine does.
+                pool=self.engine.pool.recreate(),  # With the settings of the user's pool.
                 execution_options=self.engine.get_execution_options(),
             )
             return await execute(self.own_engine, statement, seconds=HOLD_SECONDS / 2)

@@ -82,7 +82,7 @@ class Hold:
         self._row = {"holder": self.holder, "expires": NOW + hold_renewal.HOLD_SECONDS}
 
     async def take(self) -> None:
-        """Wait until the chat is free, and take it. Who waits already outlasts a short outage."""
+        """Wait until the chat is free, and take it. A short outage does not end a wait."""
         if self._is_served:  # A served turn has been waiting since its request was stored.
             await through_a_short_outage(self._try_to_take)
         else:

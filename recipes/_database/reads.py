@@ -64,7 +64,7 @@ def _chat_row(found: Columns) -> ChatRow:
         saved_by=found["saved_by"],
         holder=found["holder"],
         is_held=bool(found["is_held"]),
-        turn_count=found["turn_count"],
+        stored_turn_count=found["stored_turn_count"],
         has_request_photos=bool(found["has_request_photos"]),
         state=found.get("state", b""),
     )
@@ -117,7 +117,8 @@ def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
         .outerjoin(TURNS, (turn.id_hash == session.id_hash) & (turn.id == request_id))
         .outerjoin(REPLIES, (reply.id_hash == session.id_hash) & (reply.key_hash == request_id))
     )
-    turn_count = sql.select(sql.func.count()).where(TURNS.alias().c.id_hash == session.id_hash)
+    is_a_turn_of_the_chat = TURNS.alias().c.id_hash == session.id_hash
+    stored_turn_count = sql.select(sql.func.count()).where(is_a_turn_of_the_chat)
     has_request_photos = sql.exists().where(PHOTOS.c.id_hash == session.id_hash, IS_OF_A_REQUEST)
     query = sql.select(
         *session["revision", "title", "pending", "saved_by"],
@@ -125,7 +126,7 @@ def _query(with_state: bool, with_each_turn: bool) -> sql.Executable:
         record.message_count,
         HOLDS.c.holder,
         (HOLDS.c.expires > NOW).label("is_held"),
-        turn_count.scalar_subquery().label("turn_count"),
+        stored_turn_count.scalar_subquery().label("stored_turn_count"),
         has_request_photos.label("has_request_photos"),
         reply.status.label("reply_status"),
         *reply["content_hash", "reply", "is_cut_off"],

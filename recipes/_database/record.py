@@ -12,7 +12,8 @@ from .chat import Chat
 from .photos import Columns, select_with_photos
 from .tables import SAVES
 
-BEGINS_A_TURN = "begins_a_turn"  # A field of a message. One that was read from a state lacks it.
+# A field of a stored message. A message that was read from a state lacks this field.
+BEGINS_A_TURN = "begins_a_turn"
 
 
 class Save(NamedTuple):

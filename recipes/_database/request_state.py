@@ -68,7 +68,7 @@ class ChatRow:
     saved_by: str | None  # The holder that saved the unfinished turn.
     holder: str | None
     is_held: bool  # Whether there is a hold that has not expired.
-    turn_count: int  # Of the chat's rows in agent_turns.
+    stored_turn_count: int
     has_request_photos: bool  # Whether agent_photos has a row for some request.
     state: bytes = b""  # Empty unless it was asked for, and before a chat's first turn has begun.
 

@@ -76,11 +76,12 @@ class Writer:
         self.hold = hold
         self.turn = turn
         self.revision = row.revision if row else None
-        self.state = (row.state or None) if row else None  # The next difference leads back to it.
+        # The next save keeps this state, as a difference, so that an edit can go back to it.
+        self.state = (row.state or None) if row else None
         self.is_recorded = row is not None and row.is_recorded
         self.message_count = row.message_count if row and row.is_recorded else 0
         self.is_unfinished = row is not None and row.pending is not None
-        self._has_other_turns = row is not None and row.turn_count > (1 if turn else 0)
+        self._has_other_turns = row is not None and row.stored_turn_count > (1 if turn else 0)
         self._has_request_photos = row is not None and row.has_request_photos
         self._title = row.title if row else None
         self._edit: Edit | None = None  # Until the next save.
@@ -101,7 +102,8 @@ class Writer:
         """
         has_only_looked = not is_served and details.messages == [] and self._is_stored(state)
         if has_only_looked:
-            await commit(self.hold, [self._write({"used": NOW})], [], lets_go=is_last)
+            mark_as_used = self._session_statement({"used": NOW})
+            await commit(self.hold, [mark_as_used], [], lets_go=is_last)
             return
         new = _NewSave(
             revision=first_revision() if self.revision is None else self.revision + 1,
@@ -114,11 +116,11 @@ class Writer:
         values |= await self._title_values(details.messages)
         if details.pending is not None:
             values |= {"saved_by": self.hold.holder, "pending": to_json(details.pending)}
-        required = [self._write(values), *self._own_turn(details)]
+        required = [self._session_statement(values), *self._turn_statements(details)]
         beside = [
-            *self._remove_what_the_edit_replaces(),
-            *self._record(new, details),
-            *self._replies(new.revision, details),
+            *self._edit_statements(),
+            *self._record_statements(new, details),
+            *self._reply_statements(new.revision, details),
         ]
         write_photos = partial(self._write_photos, new)
         await commit(self.hold, required, beside, write_photos, lets_go=is_last)
@@ -160,7 +162,8 @@ class Writer:
     async def _recorded_messages(self) -> list[Json]:
         return messages_in(await read_record(self.chat, self.revision or 0) or [])
 
-    def _remove_what_the_edit_replaces(self) -> Iterator[sql.Executable]:
+    def _edit_statements(self) -> Iterator[sql.Executable]:
+        """Remove what the edit replaces."""
         if self._edit is None:
             return
         owns = self.chat.owns
@@ -172,7 +175,7 @@ class Writer:
         stands_later = _STANDS_LAST | (TURNS.c.position > len(self._edit.earlier))
         yield TURNS.delete().where(owns(TURNS), ~IS_LIVE, stands_later)
 
-    def _write(self, values: dict[str, Any]) -> sql.Executable:
+    def _session_statement(self, values: dict[str, Any]) -> sql.Executable:
         if self.revision is None:
             row = insert(self.chat.engine.name, SESSIONS).values(
                 id_hash=self.chat.id_hash, **values
@@ -185,8 +188,8 @@ class Writer:
         is_unchanged = self.chat.owns(SESSIONS) & (SESSIONS.c.revision == self.revision)
         return SESSIONS.update().where(is_unchanged).values(values)
 
-    def _own_turn(self, details: SaveDetails) -> Iterator[sql.Executable]:
-        """Remove an answered request's row, or else note its progress. A stop fails this."""
+    def _turn_statements(self, details: SaveDetails) -> Iterator[sql.Executable]:
+        """Remove an answered request's row, or note its progress. After a stop, no row matches."""
         if self.turn and details.reply is not None:
             yield TURNS.delete().where(self.turn.may_write)
         elif self.turn:
@@ -194,8 +197,8 @@ class Writer:
             progress = TURNS.update().values(words=to_json(details.words), tool_has_begun=has_begun)
             yield progress.where(self.turn.may_write)
 
-    def _record(self, new: _NewSave, details: SaveDetails) -> Iterator[sql.Executable]:
-        """Add the save to the record, and keep the turns that have ended before its messages."""
+    def _record_statements(self, new: _NewSave, details: SaveDetails) -> Iterator[sql.Executable]:
+        """Add the save to the record. Place the ended stored turns before its new messages."""
         is_the_chats = self.chat.owns(SAVES)
         messages = details.messages
         if not self.is_recorded or messages is None:  # Then the record does not cover the state.
@@ -221,7 +224,7 @@ class Writer:
             ended = TURNS.update().where(self.chat.owns(TURNS), ~IS_LIVE, _STANDS_LAST)
             yield ended.values(position=position)
 
-    def _replies(self, revision: int, details: SaveDetails) -> Iterator[sql.Executable]:
+    def _reply_statements(self, revision: int, details: SaveDetails) -> Iterator[sql.Executable]:
         """Store the outcome. The earlier requests of the turn share it, and lose their rows."""
         outcome = {
             "status": "open" if details.reply is None else "answered",

@@ -85,7 +85,7 @@ async def commit(
             for each in required
         ]
         if not (all(found) and await hold.confirm(connection, lets_go)):
-            hold.renewed.stop()  # Sooner than the thread that listens would.
+            hold.renewed.stop()  # Stop the turn now. The renewing thread would notice only later.
             raise OvertakenError(_OVERTAKEN)
         if lets_go:  # A worker that freezes now must lose its hold.
             hold.renewed.is_active = False

@@ -16,7 +16,7 @@ from .values import is_empty, leaves, letters_of, parsed
 
 _OF_TOOLS = {"tool_calls", "function_call", "tool_call_id", "tool_responses"}
 READ_COLUMNS = {"role", "name", "source", "content", *_OF_TOOLS}
-_READ_WITHOUT_A_ROLE = READ_COLUMNS - {"name"}  # The name may be the chat's.
+_READ_WITHOUT_A_ROLE = READ_COLUMNS - {"name"}  # With no role, "name" may be the name of the chat.
 _OF_A_CALL = {"id", "type", "function", "index"}
 # These match the letters_of() a column's name.
 ROW_ID = re.compile(r"(message|msg|row)?id|uuid")
@@ -61,7 +61,8 @@ def _filled_unread_columns(
 ) -> dict[str, list[LogRow]]:
     """Return each unread column that could matter, with the rows that have a value in it."""
     columns = defaultdict(list)
-    call_clues = cache(lambda: _ids_and_names_of_calls(rows))  # Few logs need these.
+    # Computed late, since few logs need it.
+    call_clues = cache(lambda: _ids_and_names_of_calls(rows))
     for row in rows:
         for name, value in _unread_fields(row, participants):
             if name in ignore or is_harmless(name) or is_empty(parsed(value)):

@@ -37,7 +37,7 @@ def _call(call: Any, default_id: str) -> FunctionCall:
     arguments = call["function"].get("arguments")
     if not isinstance(name, str) or not name:
         raise ValueError("its tool call has no name")
-    if not isinstance(arguments, str):  # Some servers store them parsed.
+    if not isinstance(arguments, str):  # Some servers store the arguments as parsed JSON.
         arguments = json.dumps(arguments or {}, ensure_ascii=False)
     return FunctionCall(str(call.get("id") or default_id), arguments, name)
 

@@ -97,7 +97,8 @@ def _usual_names(names: tuple[str, ...]) -> list[tuple[str, str]]:
     pairs = []
     for name in names:
         usual = _BY_LETTERS.get(letters_of(name), name)
-        # In a CSV file with a space after each comma, the texts are misread too. So it is refused.
+        # A leading space shows a CSV file with a space after each comma. Its texts are misread too,
+        # so such a column stays unknown, and is refused.
         if usual != name and not name.startswith(" "):
             pairs.append((name, usual))
     return pairs
@@ -130,7 +131,7 @@ def _from_json(text: str) -> object:
 def _from_pandas(value: Any) -> object:
     if hasattr(value, "tolist"):  # A number or an array of NumPy.
         value = value.tolist()
-    equals_itself = (value == value) is True  # NaN, NaT and NA do not.
+    equals_itself = (value == value) is True  # False for NaN, NaT and NA.
     return value if equals_itself else None
 
 

@@ -17,7 +17,7 @@ from .contents import calls_of, reply_of, said_by_a_user, text_of
 from .results import answered_call, call_ids_in, results_in, with_whole_replies
 from .rows import SHAPE, Doubts, LogEntry, LogRow, Participants, PlainText, unusable
 
-# What model_validate() calls. Its wrapper would add half as much again to each row.
+# model_validate() calls this function, and would make each row half as slow again.
 _validate_text = chat.TextMessage.__pydantic_validator__.validate_python
 _NAME_FOR_THE_API = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -44,10 +44,12 @@ class _Reader:
     ) -> None:
         self.participants = participants
         self.namesakes = namesakes
-        self.from_proxys_side = from_proxys_side  # Then the role assistant may be a person's.
+        # In a log from a user proxy's side, the role "assistant" may be a person's.
+        self.from_proxys_side = from_proxys_side
         self.log: list[LogEntry] = []
         self.old_dumps = OldDumps()
-        # The last row of calls that was no dump: who made them, and how far they are answered.
+        # The next three fields describe the last plain row of tool calls: who made the calls, which
+        # are still open, and their results so far.
         self.caller = ""
         self.unanswered: list[FunctionCall] = []
         self.answers: chat.ToolCallExecutionEvent | None = None
@@ -79,7 +81,8 @@ class _Reader:
             return
         if isinstance(message, chat.StructuredMessage):
             read_back = message.dump()["content"]
-            if _unordered(read_back) != _unordered(dump["content"]):  # As with a field's alias.
+            # A field's alias can cause this.
+            if _unordered(read_back) != _unordered(dump["content"]):
                 raise ValueError(f"its {dump['type']} does not read back equal")
         self.log.append(LogEntry(number, message, is_dump=True, by_model=by_model))
 

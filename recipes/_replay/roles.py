@@ -100,7 +100,8 @@ def speakers_of(rows: list[LogRow], participants: Participants) -> list[tuple[st
 
 
 def is_unnamed_autogen_0_2(rows: list[LogRow], speakers: list[tuple[str, str]]) -> bool:
-    if not speakers or speakers[0][0] != "assistant":  # From its own side, the proxy begins.
+    # In a user proxy's own history, the first row is the proxy's, with the role "assistant".
+    if not speakers or speakers[0][0] != "assistant":
         return False
     has_names = any(row.fields.get("name") for row in rows)
     return not has_names and any(row.fields.get("tool_responses") for row in rows)

@@ -31,7 +31,7 @@ class PlainText:
 
     source: str
     content: str
-    fields: Json | None = None  # The rest of its dump.
+    fields: Json | None = None  # The other fields of the message's dump.
 
     def dump(self) -> Mapping[str, Any]:
         fields = self.fields or {"source": self.source, "content": self.content}

@@ -56,7 +56,8 @@ def _name_speakers(log: list[LogEntry], participants: Participants, doubts: Doub
     logs_requests = any(map(_is_request, rows))
     opener = rows[0].message.source
     tasks_name = "user" if opener in participants.agents else opener
-    # With no request to go by, a proxy's row is its answer unless it is named like the tasks.
+    # If the log has no requests for input, a user proxy's row counts as its answer, unless the
+    # proxy has the same name as the sender of the tasks.
     unannounced = set() if logs_requests else set(participants.names) - {tasks_name}
 
     for previous, row in zip([None, *rows], rows, strict=False):
@@ -93,7 +94,8 @@ def _may_end_in_an_answer(rows: list[LogEntry], participants: Participants) -> b
 
 
 def _read_the_last_row(row: LogEntry, doubts: Doubts) -> None:
-    # record() logs each request for input, so in its logs such a row is a task. Its dumps have ids.
+    # A row with an id may be from record(), which logs each request for input. This row has no such
+    # request, so it counts as a task.
     source = row.message.source
     if isinstance(row.message, PlainText) and "id" not in (row.message.fields or {}):
         row.speaker = source

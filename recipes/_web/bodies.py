@@ -6,7 +6,8 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
 
 from .._chats.requests import MAX_DECISIONS, Decision, Request
 
-_Text = Annotated[str, Field(min_length=0)]  # With any constraint, a lone surrogate is refused.
+# Any constraint makes pydantic refuse a lone surrogate.
+_Text = Annotated[str, Field(min_length=0)]
 _Digits = Annotated[str, Field(pattern=r"^[0-9]{1,18}$")]  # As the header Chat-Version gives them.
 
 

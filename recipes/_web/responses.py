@@ -17,7 +17,8 @@ from ..chats import Event, Events, read_events
 
 _SILENT_SECONDS = 15  # Proxies close a stream that is idle for longer.
 _EVENT_STREAM = "text/event-stream"
-_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The second is nginx's.
+# X-Accel-Buffering tells nginx to pass each event on at once.
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _SILENCE = Event("", {})
 
 
