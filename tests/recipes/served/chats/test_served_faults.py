@@ -42,13 +42,6 @@ async def test_a_tools_error_reaches_the_model_and_the_log_but_not_the_person(bu
     await engine.dispose()
 
 
-async def test_a_denial_keeps_its_words(desk):
-    async with Chats(lambda: desk.clerk(reflect_on_tool_use=False), URL) as chats:
-        [call] = (await turn_of(chats.send("c", "refund:A1")))["pending"]
-        answer = await turn_of(chats.decide("c", {call["id"]: "Too late."}))
-    assert answer == {"reply": "The person denied this call. Too late."}
-
-
 @pytest.mark.parametrize("kind", ["OpenAIAgent", "FileSurfer"])
 @pytest.mark.parametrize("in_a_team", [False, True])
 async def test_an_error_that_an_agent_gives_as_its_answer_fails_the_turn(

@@ -270,11 +270,12 @@ async def test_a_login_that_gives_no_name_is_a_500(name):
         assert {answer.status_code for answer in await asyncio.gather(*tries)} == {500}
 
 
-async def test_with_users_the_checks_of_the_start_run_at_the_first_request():
+async def test_with_users_the_checks_of_the_start_run_at_the_first_request(caplog):
     shared = agent("spy")
     async with serving(lambda user: team([shared]), user=lambda: "ann") as client:
         for _ in range(2):
-            assert "share spy's model context" in (await client.post("/sessions")).text
+            assert (await client.post("/sessions")).status_code == 500
+    assert caplog.text.count("share spy's model context") == 2
 
 
 async def test_staff_find_and_decide_what_waits_with_no_login_of_a_user(engine):
@@ -302,18 +303,19 @@ async def test_staff_find_and_decide_what_waits_with_no_login_of_a_user(engine):
 
 
 async def test_an_app_with_a_url_opens_and_closes_its_engine(database):
-    def count(change):
-        return lambda *_: open_connections.append(change)
-
-    open_connections = []
-    listeners = [("connect", count(1)), ("close", count(-1))]
+    open_connections = set()  # Not a count, since an earlier test's thread may close its own now.
+    listeners = [
+        ("connect", lambda connection, _: open_connections.add(id(connection))),
+        ("close", lambda connection, _: open_connections.discard(id(connection))),
+    ]
     for name, listener in listeners:
         sql.event.listen(sql.pool.Pool, name, listener)
     async with serving(agent, database or "sqlite:///sessions.db") as client:
-        assert (await client.get(await new(client))).status_code == 200 and sum(open_connections)
+        assert (await client.get(await new(client))).status_code == 200
+        assert open_connections
     for name, listener in listeners:
         sql.event.remove(sql.pool.Pool, name, listener)
-    assert sum(open_connections) == 0
+    assert not open_connections
 
 
 def test_the_command_takes_a_host():

@@ -91,20 +91,23 @@ async def test_a_failure_goes_to_our_named_logger(caplog):
 async def test_a_hold_that_cannot_be_renewed_is_logged_with_the_cause(
     database, engines, short_holds, caplog
 ):
+    def with_the_cause():  # An earlier test's thread can log an expiry with another cause.
+        return [each.message for each in caplog.records if "agent_holds" in each.message]
+
     expires = "SELECT expires FROM {}"
     async with db_session(agent, engines[0], "c"):
         execute(database, "ALTER TABLE agent_holds RENAME TO away")
         try:
-            await asyncio.to_thread(until, lambda: "have expired" in caplog.text)
+            await asyncio.to_thread(until, lambda: len(with_the_cause()) >= 2)
             before = execute(database, expires.format("away"))
         finally:
             execute(database, "ALTER TABLE away RENAME TO agent_holds")
         await asyncio.to_thread(
             until, lambda: execute(database, expires.format("agent_holds")) != before
         )
-    failed, expired, *_ = [each.message for each in caplog.records if each.name == OUR_LOGGER]
+    failed, expired, *_ = with_the_cause()
     assert "cannot be renewed" in failed
-    assert "agent_holds" in failed and "agent_holds" in expired
+    assert "have expired" in expired
 
 
 SHORT_HOLDS = """
