@@ -79,6 +79,8 @@ def write(path: Path, data: bytes, *, replace: bool = True) -> None:
 
 def make_folder(folder: Path) -> None:
     """Make the folder and its parents, and flush each new name to the disk."""
+    if exists(folder):
+        return
     for each in [*reversed(folder.parents), folder]:
         if not exists(each):
             each.mkdir(exist_ok=True)

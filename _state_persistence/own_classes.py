@@ -158,23 +158,25 @@ def _watched_in(tree: Node) -> list[_Watched]:
     for node in tree.with_all_saved():
         found += _agent_and_its_memories(node)
         found += _unsaved_tools(node)
-    return [each for each in found if is_the_users(type(each.value))]
+    return found
 
 
 def _agent_and_its_memories(node: Node) -> list[_Watched]:
-    """Return the agent, its context and its memories, except those that save themselves."""
-    found = [] if node.is_team else [_Watched(node.name, node.target)]
+    """Return those of the agent, its context and its memories that need a watch."""
+    found = []
+    if _needs_a_watch(node.target) and not node.is_team:
+        found.append(_Watched(node.name, node.target))
     context = model_context_of(node.target)
     # A selector's context is not saved, as AutoGen adds the team's messages to it again.
-    if context is not None and can_have_extras(node.target):
+    if context is not None and _needs_a_watch(context) and can_have_extras(node.target):
         found.append(_Watched(f"{node.name}'s model context", context))
-    for memory in memories_of(node.target):
+    for memory in filter(_needs_a_watch, memories_of(node.target)):
         found.append(_Watched(f"{node.name}'s memory {type(memory).__name__}", memory))
-    return [each for each in found if not _saves_itself(each.value)]
+    return found
 
 
 def _unsaved_tools(node: Node) -> list[_Watched]:
-    """Return the agent's workbenches and tools, except those that are saved."""
+    """Return the agent's workbenches and tools of the user's classes, unless they are saved."""
     agent = node.target
     says_so_itself = saves_full_state(agent) and is_written_by_user(agent, "saves_full_state")
     if says_so_itself and _saves_itself(agent):
@@ -184,10 +186,16 @@ def _unsaved_tools(node: Node) -> list[_Watched]:
     for workbench in workbenches_of(agent):
         if id(workbench) in saved:
             continue
-        found.append(_Watched(f"{node.name}'s workbench {type(workbench).__name__}", workbench))
+        if is_the_users(type(workbench)):
+            found.append(_Watched(f"{node.name}'s workbench {type(workbench).__name__}", workbench))
         for tool in tools_of(workbench):
-            found.append(_Watched(f"{node.name}'s tool {shown_name_of(tool, workbench)}", tool))
-    return [each for each in found if id(each.value) not in saved]
+            if is_the_users(type(tool)) and id(tool) not in saved:
+                found.append(_Watched(f"{node.name}'s tool {shown_name_of(tool, workbench)}", tool))
+    return found
+
+
+def _needs_a_watch(value: object) -> bool:
+    return is_the_users(type(value)) and not _saves_itself(value)
 
 
 def _saves_itself(value: object) -> bool:
