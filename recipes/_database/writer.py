@@ -157,6 +157,8 @@ class Writer:
         elif not (self._title or "").strip():  # Version 3 took a photo's blank caption as a title.
             earlier = await self._recorded_messages() if self.message_count else []
             old = self._title
+        elif not self._has_other_turns:  # Only their dismissal could take the title away meanwhile.
+            return {}
         return {"title": title_in_place_of(old, title_of_messages(earlier + news))}
 
     async def _recorded_messages(self) -> list[Json]:
