@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from itertools import pairwise
-from typing import Any
+from itertools import chain, pairwise
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import FailFast, TypeAdapter
 
 from _state_persistence.errors import StateError
 
@@ -13,8 +13,8 @@ from .columns import CREATED, ROW_ID, is_harmless
 from .rows import LogRow
 from .values import is_empty, letters_of
 
-_WHOLE_NUMBERS = TypeAdapter(list[int])
-_TIMES = TypeAdapter(list[datetime])
+_WHOLE_NUMBERS = TypeAdapter[list[int]](Annotated[list[int], FailFast()])
+_TIMES = TypeAdapter[list[datetime]](Annotated[list[datetime], FailFast()])
 
 
 def without_repeats(rows: list[LogRow]) -> list[LogRow]:
@@ -23,6 +23,8 @@ def without_repeats(rows: list[LogRow]) -> list[LogRow]:
     if not id_columns:
         return rows
     id_column = min(id_columns)
+    if len({str(row.fields.get(id_column)) for row in rows}) == len(rows):  # No id repeats.
+        return rows
     kept: list[LogRow] = []
     places: dict[str | None, int] = {}  # Where in `kept` each id stands last.
     index = 0
@@ -91,22 +93,28 @@ def _check_ids(rows: list[LogRow], name: str, ignore: Collection[str]) -> None:
 
 
 def _runs_backwards(rows: list[LogRow], name: str) -> bool:
-    times = _values_of(rows, name, _TIMES)
-    try:
-        never_rises = all(earlier >= later for earlier, later in pairwise(times))
-    except TypeError:  # Only some of the times have a time zone.
+    if _rises(_values_of([rows[0], rows[-1]], name, _TIMES)):  # A shortcut for most logs.
         return False
-    return never_rises and len(set(times)) > 1
+    times = _values_of(rows, name, _TIMES)
+    return not _rises(times) and len(set(times)) > 1
+
+
+def _rises(times: list[datetime]) -> bool:
+    """Return whether any time is later than the one before it, or they cannot be compared."""
+    try:
+        return any(earlier < later for earlier, later in pairwise(times))
+    except TypeError:  # Only some of the times have a time zone.
+        return True
 
 
 def _values_of(rows: list[LogRow], name: str, kind: TypeAdapter[list[Any]]) -> list[Any]:
     """Return the column's values as this kind, or no values if any is of another kind."""
-    values = [row.fields.get(name) for row in rows]
+    values = (row.fields.get(name) for row in rows)
     try:
-        return kind.validate_python([value for value in values if not is_empty(value)])
+        return kind.validate_python(value for value in values if not is_empty(value))
     except ValueError:
         return []
 
 
 def _columns_of(rows: list[LogRow]) -> list[str]:
-    return list({name: None for row in rows for name in row.fields})
+    return list(dict.fromkeys(chain.from_iterable(row.fields for row in rows)))

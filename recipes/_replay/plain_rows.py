@@ -36,6 +36,8 @@ def plain_rows(
 
 def _is_blank(row: LogRow) -> bool:
     """Return whether the row has cells, and all are empty, as spreadsheets leave them."""
+    if not is_empty(row.fields.get("content")):  # A shortcut for most rows.
+        return False
     return bool(row.fields) and all(map(is_empty, row.fields.values()))
 
 
@@ -111,7 +113,7 @@ def _with_plain_values(fields: Json, is_dump: bool) -> Json:
         if isinstance(value, str):
             if name in _JSON_COLUMNS:
                 changes[name] = _from_json(value)
-        elif value is not None:
+        elif value is not None and not isinstance(value, dict):
             plain = _from_pandas(value)
             # pandas turns the whole numbers of a column into floats, if the column has a NULL.
             if not is_dump and isinstance(plain, float) and plain.is_integer():

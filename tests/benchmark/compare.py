@@ -18,6 +18,8 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from statistics import median
 
+from autogen_agentchat.messages import TextMessage
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -42,11 +44,13 @@ async def serve(url):
     rows = [{"role": role, "content": "word " * 40} for role in ["user", "assistant"] * 5_000]
     await replay(long := build(), rows)
     await save(long, "long.json")
+    dumps = [TextMessage(source=row["role"], content=row["content"]).dump() for row in rows]
     jobs = {
         "blocks": blocks,
         "save": lambda: save(long, "long.json"),
         "load": lambda: load(build(), "long.json"),
         "replay": lambda: replay(build(), rows),
+        "dumps": lambda: replay(build(), dumps),
         "first": lambda: asyncio.gather(*[turn(f"{start} {n}") for n in range(100)]),
         "later": lambda: asyncio.gather(*[turn(f"old {n}") for n in range(100)]),
     }
@@ -93,6 +97,7 @@ def main(other, rounds=21):
 
     jobs = {"blocks": "100 `session` blocks"}
     jobs |= {name: f"`{name}` of 10,000 messages" for name in ("save", "load", "replay")}
+    jobs["dumps"] = "`replay` of 10,000 dumps, as a message log has them"
     rows = list(ratios(other, ["sqlite:///sessions.db"] * 2, jobs | served("SQLite"), rounds))
     database = new_postgres if POSTGRES else nullcontext
     with database() as one, database() as two:
