@@ -248,7 +248,8 @@ def test_a_lone_copy_gives_the_demos_names_and_says_what_session_needs():
 @pytest.mark.parametrize("model", [[], ["--offline"]])
 def test_beside_a_lone_copy_a_session_says_which_folder_is_missing(model):
     shutil.copy(SCRIPT, ".")
-    done = run_alone(SCRIPT.name, *model, "--session", "chat.json", "Hi")
+    program = f"import runpy; runpy.run_path({SCRIPT.name!r}, run_name='__main__')"
+    done = run_alone("-c", WITHOUT_THE_LIBRARY + program, *model, "--session", "chat.json", "Hi")
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert line.startswith("Error: --session needs the folder _state_persistence. Copy it beside")
