@@ -18,7 +18,7 @@ from .autogen_internals.pausing import Pause
 from .autogen_internals.runs import replacing, waits_for_the_person
 from .autogen_internals.stopping import uninterrupted
 from .errors import LOG
-from .explaining import explain
+from .explaining import explain_for_the_log
 from .live_tree import Target
 
 
@@ -62,8 +62,7 @@ async def _save_or_log(runs: "_Runs") -> None:
     try:
         await runs.save_for_the_last_time()
     except Exception as error:
-        cause = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote the state.
-        LOG.error("The block was left, and its last save failed: %s", explain(cause))
+        LOG.error("The block was left, and its last save failed: %s", explain_for_the_log(error))
 
 
 def _is_on_purpose(error: BaseException) -> bool:

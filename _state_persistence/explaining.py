@@ -22,6 +22,11 @@ def explain(error: BaseException, api_keys: Collection[str] = ()) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
+def explain_for_the_log(error: BaseException, api_keys: Collection[str] = ()) -> str:
+    """Like explain(), but give the driver's error in place of SQLAlchemy's, which quotes data."""
+    return explain(getattr(error, "orig", None) or error, api_keys)
+
+
 def _is_unreadable_reply(error: BaseException) -> bool:
     """Return whether AutoGen's OpenAI client tripped over what the server sent."""
     if not isinstance(error, IndexError | AttributeError | TypeError | json.JSONDecodeError):

@@ -16,7 +16,7 @@ from _state_persistence.autogen_internals.model_clients import (
 )
 from _state_persistence.autogen_internals.workbenches import workbenches_of
 from _state_persistence.errors import LOG
-from _state_persistence.explaining import explain
+from _state_persistence.explaining import explain_for_the_log
 from _state_persistence.live_tree import Node
 
 _KEYS: ContextVar[list[str]] = ContextVar("keys")  # The keys of the request that is running.
@@ -51,9 +51,8 @@ def knowing_the_api_keys_of(tree: Node) -> Iterator[None]:
 
 def log_failure(what: str, error: BaseException) -> str:
     """Log the error in one line, without the known keys, and return that line."""
-    cause: Any = getattr(error, "orig", None) or error  # SQLAlchemy's own text can quote a state.
     keys = _longest_first(_KEYS.get([]) + _environments_keys())
-    line = f"{what} failed: {explain(cause, keys)}"
+    line = f"{what} failed: {explain_for_the_log(error, keys)}"
     LOG.error("%s", line)
     return line
 

@@ -17,7 +17,7 @@ import sqlalchemy as sql
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from _state_persistence.errors import LOG
-from _state_persistence.explaining import explain
+from _state_persistence.explaining import explain_for_the_log
 
 from . import connections
 from .connections import execute
@@ -131,7 +131,7 @@ class _RenewalLog:
 
     def note_failure(self, error: Exception) -> None:
         if self._failure is None:
-            self._failure = explain(getattr(error, "orig", None) or error)
+            self._failure = explain_for_the_log(error)
             LOG.warning("The holds of the running turns cannot be renewed: %s", self._failure)
 
     def warn_if_expired(self) -> None:
